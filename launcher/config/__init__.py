@@ -1,0 +1,1 @@
+"""cluster.toml and recipe.toml as validated models."""

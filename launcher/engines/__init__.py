@@ -1,0 +1,1 @@
+"""What vLLM, SGLang and their routers demand. No I/O."""

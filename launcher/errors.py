@@ -1,0 +1,72 @@
+"""One type for everything that is wrong or worth knowing, and the exceptions that carry it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "info"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Codes are a released interface; docs/findings.md lists each one."""
+
+    severity: Severity
+    code: str
+    message: str
+    fix: str = ""
+    node: str | None = None
+    where: str | None = None  # file:line
+    evidence: tuple[str, ...] = ()  # lines quoted from a node or a file
+
+
+@dataclass(frozen=True)
+class _FindingFactory:
+    severity: Severity
+
+    def __call__(
+        self,
+        code: str,
+        message: str,
+        fix: str = "",
+        *,
+        node: str | None = None,
+        where: str | None = None,
+        evidence: Iterable[str] = (),
+    ) -> Finding:
+        return Finding(self.severity, code, message, fix, node, where, tuple(evidence))
+
+
+error = _FindingFactory("error")
+warning = _FindingFactory("warning")
+info = _FindingFactory("info")
+
+
+def errors_in(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity == "error"]
+
+
+class LauncherError(Exception):
+    exit_code = 1
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__("; ".join(finding.message for finding in findings))
+        self.findings = findings
+
+
+class BadInput(LauncherError):
+    """The files or the command line are wrong."""
+
+    exit_code = 2
+
+
+class ClusterFailure(LauncherError):
+    """Something failed on a node, or on the way to one."""
+
+
+class NodeUnreachable(ClusterFailure):
+    """A node gave no answer, so its state is unknown."""
+
+
+class CommandTimeout(ClusterFailure):
+    """A command outlived its timeout, and was ended."""

@@ -1,0 +1,1 @@
+"""What each command does: async functions that talk to nodes and emit events."""

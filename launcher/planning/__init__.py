@@ -1,0 +1,1 @@
+"""Files and node facts in, an immutable Plan out. No I/O."""

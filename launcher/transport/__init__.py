@@ -1,0 +1,1 @@
+"""Carries commands to nodes, over SSH or on this machine."""
