@@ -1,0 +1,30 @@
+"""The two files once they are read: their models, and where they came from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from launcher.config.cluster import ClusterFile
+from launcher.config.recipe import Recipe
+from launcher.config.values import KeyPath
+
+
+@dataclass(frozen=True)
+class Inventory:
+    file: ClusterFile
+    path: Path | None  # None when there is no cluster.toml
+    folder: Path
+
+
+@dataclass(frozen=True)
+class LoadedRecipe:
+    recipe: Recipe
+    name: str  # the deployment's default name
+    variant: str  # "base", "override_x" or "zip_override_x[2]"
+    path: Path
+    folder: Path
+    locate: Callable[[KeyPath], str] | None = field(default=None, repr=False, compare=False)
+
+    def where(self, *key_path: str | int) -> str:
+        """The "file:line" that set a key or an element, or the option that did."""
+        return self.locate(key_path) if self.locate else str(self.path)

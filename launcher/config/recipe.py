@@ -1,0 +1,242 @@
+"""recipe.toml: a model, and how to serve it."""
+
+import re
+import shlex
+from typing import Annotated, Any, Literal
+from urllib.parse import unquote
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from launcher.config.bench import Acceptance, Scenario
+from launcher.config.hook import Hooks
+from launcher.config.resources import Resources
+from launcher.config.values import (
+    SCHEMA_VERSION,
+    AnyCase,
+    BlankIsUnset,
+    Count,
+    Env,
+    EnvName,
+    Invalid,
+    LocalPath,
+    Name,
+    NotBoolean,
+    OptionalLocalPath,
+    OptionalName,
+    OptionalWord,
+    SchemaVersion,
+    Size,
+    Table,
+    Trimmed,
+    Verbatim,
+    bad_value,
+    node_path,
+    one_word,
+    shown,
+)
+from launcher.errors import error
+
+_HUB_URL = re.compile(
+    r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/"
+    r"(?P<id>[\w.-]+(?:/(?!(?:tree|blob|resolve|commit)/)[\w.-]+)?)"
+    r"(?:/(?:tree|blob|resolve|commit)/(?P<revision>[^/?#]+))?(?:[/?#].*)?",
+    re.IGNORECASE,
+)
+
+
+def _model(text: str) -> str:
+    if text.startswith(("/", "~", ".", "$")):
+        return node_path(text)
+    return one_word(text)
+
+
+def _one_argument(text: str) -> str:
+    if re.match(r"\s*--?[A-Za-z][\w.-]*\s", text) and len(words := text.split(maxsplit=1)) == 2:
+        raise Invalid(
+            error(
+                "joined-argument",
+                f"{shown(text)} would arrive as one argument, not as a flag and its value",
+                f"give each word its own element: {shown(words[0])}, {shown(words[1])}",
+            )
+        )
+    return text
+
+
+def _flag_name(text: str) -> str:
+    if not re.fullmatch(r"-{0,2}\w[\w.+-]*", text):
+        raise bad_value("it is not the name of a flag", "write it like max-model-len = 8192")
+    return text.removeprefix("--")
+
+
+def _flag_value(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _flag_value(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_flag_value(item) for item in value]
+    if isinstance(value, float):
+        return float(value)
+    if not isinstance(value, str | int | None):
+        raise bad_value(f"{shown(value)} is a TOML date or time", "put it in quotes")
+    return value
+
+
+def _command(value: Any) -> Any:
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value)
+        except ValueError as problem:
+            raise bad_value(
+                f"it cannot be split into words: {str(problem).lower()}",
+                "mend the quoting, or write a list of words",
+            ) from None
+    return None if value == [] else value
+
+
+Model = Annotated[Annotated[Name, AfterValidator(_model)] | None, BlankIsUnset]
+Image = Annotated[str, Trimmed, AfterValidator(one_word)]
+Arguments = tuple[Annotated[Verbatim, AfterValidator(_one_argument)], ...]
+Flags = dict[
+    Annotated[Name, AfterValidator(_flag_name)], Annotated[Any, AfterValidator(_flag_value)]
+]
+Command = Annotated[
+    tuple[Verbatim, ...] | None, BeforeValidator(_command, json_schema_input_type=str | list[str])
+]
+
+
+class Mount(Table):
+    """Written `SOURCE:TARGET[:ro]`, or `PATH[:ro]` for the same path on both sides."""
+
+    source: str = Field(description="A path on the nodes, absolute or under ~/")
+    target: str = Field(description="The path in the container; under ~/ only as the source is")
+    read_only: bool = Field(default=False, description="Whether the container may only read it")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        paths = [part.strip() for part in value.split(":")]
+        mode = paths.pop() if len(paths) > 1 and paths[-1] in ("ro", "rw") else "rw"
+        if len(paths) > 2 or not value.isprintable() or not all(p[:1] == "/" for p in paths[1:]):
+            raise bad_value(
+                f"{shown(value)} is not a mount",
+                'write "/on/node:/in/container", with ":ro" at the end for read-only',
+            )
+        source, target = node_path(paths[0]), node_path(paths[-1])
+        return {"source": source, "target": target, "read_only": mode == "ro"}
+
+
+def _written_as_text(value: Any) -> Any:
+    if not isinstance(value, str | Mount):
+        raise bad_value(f"{shown(value)} is not a mount", 'write "/on/node:/in/container"')
+    return value
+
+
+Mounts = tuple[Annotated[Mount, BeforeValidator(_written_as_text, json_schema_input_type=str)], ...]
+
+
+class Overrides(Table):
+    """What some of a deployment's containers do differently."""
+
+    args: Arguments = Field(default=(), description="Arguments for these containers only")
+    flags: Flags = Field(default={}, description="Flags for these containers only")
+    env: Env = Field(default={}, description="Variables for these containers only")
+    docker_image: Image = Field(default="", description="The image for these containers")
+
+
+class Pool(Overrides):
+    """The prefill or the decode engines. A size that is left out is the recipe's."""
+
+    replicas: Size = Field(default=1, description="How many engines the pool has")
+    tensor_parallel_size: Size | None = Field(default=None, description="The pool's TP size")
+    data_parallel_size: Size | None = Field(default=None, description="The pool's DP size")
+    pipeline_parallel_size: Size | None = Field(default=None, description="The pool's PP size")
+    required_nodes: Size | None = Field(default=None, description="Nodes for each replica")
+    hardware: OptionalName = Field(default=None, description="Picks nodes by their GPUs' name")
+
+
+class Tls(Table):
+    cert: LocalPath = Field(description="The certificate chain, on this machine")
+    key: LocalPath = Field(description="Its private key, on this machine")
+    ca: OptionalLocalPath = Field(default=None, description="The CA that signed it")
+
+
+class Recipe(Table):
+    schema_version: SchemaVersion = Field(default=SCHEMA_VERSION, description="The file's format")
+    name: Name = Field(description="A title; the folder names the deployment")
+    engine: Annotated[Literal["vllm", "sglang"], AnyCase] = Field(
+        default="vllm", description="The inference engine"
+    )
+    model: Model = Field(default=None, description="A Hugging Face id, or a path on the nodes")
+    revision: OptionalWord = Field(default=None, description="The model's branch, tag or commit")
+    docker_image: Image = Field(default="", description="Empty is the engine's official image")
+    port: Annotated[int, Field(ge=0, le=65535), NotBoolean] = Field(
+        default=0, description="The API's port; 0 is the engine's usual one, or the next free"
+    )
+    host: OptionalWord = Field(default=None, description="The address that the API listens on")
+    tensor_parallel_size: Size = Field(default=1, description="GPUs that share each layer")
+    data_parallel_size: Size = Field(default=1, description="Copies of the model in one engine")
+    pipeline_parallel_size: Size | None = Field(default=None, description="Pipeline stages")
+    required_nodes: Size | None = Field(default=None, description="Nodes for each replica")
+    distributed_backend: Annotated[Literal["mp", "ray"], AnyCase] = Field(
+        default="mp", description="How vLLM runs its ranks"
+    )
+    args: Arguments = Field(default=(), description="Engine arguments, delivered byte for byte")
+    flags: Flags = Field(default={}, description="Engine arguments as a table")
+    env: Env = Field(default={}, description="Variables; they win over those worked out")
+    entrypoint: Command = Field(default=None, description="Replaces the engine's own command")
+    cluster: OptionalName = Field(default=None, description="The cluster to serve on")
+    before_serve: Hooks = Field(default=(), description="Hooks, run after the cluster's")
+    secrets: tuple[EnvName, ...] = Field(
+        default=(), description="Variables to pass on from the operator's environment"
+    )
+    api_key_env: Annotated[EnvName | None, BlankIsUnset] = Field(
+        default=None, description="The variable that holds the API key"
+    )
+    mounts: Mounts = Field(default=(), description="Extra bind mounts: SOURCE:TARGET[:ro] or PATH")
+    docker_args: Arguments = Field(default=(), description="Extra arguments for docker run")
+    offline: Annotated[bool, AnyCase] = Field(default=False, description="Never download or pull")
+    resources: Resources = Field(default_factory=Resources, description="Limits on each node")
+    head: Overrides = Field(default_factory=Overrides, description="For rank 0 only")
+    workers: Overrides = Field(default_factory=Overrides, description="For the other ranks only")
+    replicas: Size = Field(default=1, description="Engines behind one URL")
+    router: Overrides = Field(default_factory=Overrides, description="For the router only")
+    prefill: Pool | None = Field(default=None, description="The engines that read prompts")
+    decode: Pool | None = Field(
+        default=None, validate_default=True, description="The engines that write answers"
+    )
+    tls: Tls | None = Field(default=None, description="Serves the API over HTTPS")
+    bench: tuple[Scenario, ...] = Field(default=(), description="Benchmark scenarios")
+    acceptance: Acceptance | None = Field(default=None, description="Benchmark thresholds")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _model_from_its_page(cls, keys: Any) -> Any:
+        model = keys.get("model") if isinstance(keys, dict) else None
+        url = _HUB_URL.fullmatch(model.strip()) if isinstance(model, str) else None
+        if not url:
+            return keys
+        pinned = {} if url["revision"] in (None, "main") else {"revision": unquote(url["revision"])}
+        return {**pinned, **keys, "model": url["id"]}
+
+    # Not a model validator, which would stay silent until every other key is right.
+    @field_validator("decode")
+    @classmethod
+    def _pairs_with_prefill(cls, decode: Pool | None, info: ValidationInfo) -> Pool | None:
+        if "prefill" not in info.data:
+            return decode
+        prefill = info.data["prefill"]
+        if (prefill is None) != (decode is None):
+            message = "only one of [prefill] and [decode] is given"
+        elif decode and (prefill.hardware is None) != (decode.hardware is None):
+            message = "only one of [prefill] and [decode] sets hardware"
+        else:
+            return decode
+        raise Invalid(error("unpaired-pools", message, "give both, or neither"))

@@ -1,0 +1,68 @@
+"""[resources]: what a deployment takes of each node, in Kubernetes quantities."""
+
+import math
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from launcher.config.values import Count, Invalid, Table, number_as_text, shown
+from launcher.errors import error
+
+_QUANTITY = re.compile(r"(\d{1,20}(?:\.\d{0,20})?(?:[eE]\d{1,2})?|\.\d{1,20}) *([A-Za-z]*)")
+_BYTES = {
+    "": 1,
+    **{prefix: 1000**power for power, prefix in enumerate("kMGTPE", 1)},
+    **{f"{prefix}i": 1024**power for power, prefix in enumerate("KMGTPE", 1)},
+}
+
+
+def _bad_quantity(value: Any, cause: str, fix: str) -> Invalid:
+    return Invalid(error("bad-quantity", f"{shown(value)} {cause}", fix))
+
+
+def _split(value: Any, example: str) -> tuple[Decimal, str]:
+    text = number_as_text(value)
+    match = _QUANTITY.fullmatch(text.strip()) if isinstance(text, str) else None
+    if not match or not Decimal(match[1]):
+        raise _bad_quantity(value, "is not a quantity above zero", f"write it like {example}")
+    return Decimal(match[1]), match[2]
+
+
+def _cores(value: Any) -> float:
+    example = '8, 0.5 or "500m"'
+    number, unit = _split(value, example)
+    if unit not in ("", "m"):
+        raise _bad_quantity(value, "is not a number of cores", f"write it like {example}")
+    cores = float(number / 1000 if unit else number)
+    if cores < 0.01:
+        raise _bad_quantity(value, "is less than Docker allows", 'write at least "10m"')
+    return cores
+
+
+def _bytes(value: Any) -> int:
+    number, unit = _split(value, '"64Gi"')
+    if unit not in _BYTES:
+        prefix = unit[0].upper() if unit[0].upper() in "KMGTPE" else "G"
+        binary, decimal = f"{number}{prefix}i", f"{number}{prefix.replace('K', 'k')}"
+        raise _bad_quantity(
+            value,
+            "is not a Kubernetes quantity",
+            f'write "{binary}" (powers of 1024) or "{decimal}" (powers of 1000)',
+        )
+    size = math.ceil(number * _BYTES[unit])
+    if size < 1_000_000 or size >= 2**63:
+        raise _bad_quantity(value, f"is {size:,} bytes", 'write it with its unit, like "64Gi"')
+    return size
+
+
+Cores = Annotated[float, BeforeValidator(_cores, json_schema_input_type=str | float)]
+Bytes = Annotated[int, BeforeValidator(_bytes, json_schema_input_type=str | float)]
+
+
+class Resources(Table):
+    gpus: Count | None = Field(default=None, description="GPUs on each node; 0 is CPU only")
+    cpu: Cores | None = Field(default=None, description="A limit in cores, such as 8 or 500m")
+    memory: Bytes | None = Field(default=None, description="A memory limit, such as 64Gi")
+    shm: Bytes | None = Field(default=None, description="The size of /dev/shm, such as 16Gi")
