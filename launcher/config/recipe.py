@@ -21,7 +21,6 @@ from launcher.config.values import (
     SCHEMA_VERSION,
     AnyCase,
     BlankIsUnset,
-    Count,
     Env,
     EnvName,
     Invalid,

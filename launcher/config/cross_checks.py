@@ -1,0 +1,80 @@
+"""Mistakes that lie between the entries of cluster.toml.
+
+These read the raw data, so that they are reported even while some other key is wrong.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from launcher.config.cluster import MAX_NODES
+from launcher.config.document import Document
+from launcher.config.validation import slipped_keys
+from launcher.config.values import KeyPath, shown
+from launcher.errors import BadInput, Finding, error
+
+Entries = list[tuple[KeyPath, dict[str, Any]]]
+
+_TOP_LEVEL_KEYS = ("schema_version", "ssh_user", "ssh_key_path", "hf_cache_dir", "init_port")
+
+
+def cross_check(document: Document) -> list[Finding]:
+    clusters = _entries(document.data, (), "clusters")
+    nodes = [_entries(cluster, path, "nodes") for path, cluster in clusters]
+    if (count := sum(map(len, nodes))) > MAX_NODES:
+        message = f"the file has {count:,} nodes, and the limit is {MAX_NODES:,}"
+        fix = "split it into several files, and choose one with --config"
+        raise BadInput(error("too-many-nodes", message, fix, where=document.label))
+    findings = [
+        *slipped_keys(document, {"exec_aliases": _TOP_LEVEL_KEYS, "env": _TOP_LEVEL_KEYS}),
+        *_duplicates(document, clusters, "cluster", "name"),
+        *_tables_without_cluster(document, clusters),
+    ]
+    for entries in nodes:
+        findings += _duplicates(document, entries, "node", "name")
+        findings += _duplicates(document, entries, "node", "rank")
+    return findings
+
+
+def _entries(table: dict[str, Any], path: KeyPath, key: str) -> Entries:
+    items = table[key] if isinstance(table.get(key), list) else []
+    return [((*path, key, i), item) for i, item in enumerate(items) if isinstance(item, dict)]
+
+
+def _duplicates(document: Document, entries: Entries, kind: str, key: str) -> Iterator[Finding]:
+    first: dict[object, KeyPath] = {}
+    for path, entry in entries:
+        if key not in entry:
+            continue
+        value = _rank(entry[key]) if key == "rank" else str(entry[key]).strip()
+        if first.setdefault(value, path) != path:
+            line = document.lines.of((*first[value], key))
+            message = f"two {kind}s have the {key} {shown(value)}; the first is on line {line}"
+            fix, where = f"give each {kind} its own {key}", document.where((*path, key))
+            if key == "rank":
+                yield error("duplicate-rank", message, f"{fix}, or leave ranks out", where=where)
+            else:
+                yield error("duplicate-name", message, fix, where=where)
+
+
+def _rank(written: object) -> object:
+    try:
+        return int(float(str(written)))
+    except (ValueError, OverflowError):
+        return str(written)
+
+
+def _tables_without_cluster(document: Document, clusters: Entries) -> Iterator[Finding]:
+    names = dict.fromkeys(str(cluster.get("name", "")).strip() for _, cluster in clusters)
+    if not names or "" in names:
+        return  # the missing name is the mistake, and is reported as such
+    choices = ", ".join(list(names)[:20])
+    for section in ("nccl", "before_serve"):
+        tables = document.data.get(section)
+        for name in tables if isinstance(tables, dict) else ():
+            if name.strip() not in names:
+                yield error(
+                    "unknown-cluster",
+                    f"[{section}] is set for {shown(name)}, and there is no such cluster",
+                    f'write [{section}."NAME"] with one of: {choices}',
+                    where=document.where((section, name)),
+                )

@@ -1,0 +1,154 @@
+"""Finds cluster.toml and recipes on this machine, and loads them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from launcher.config import variants
+from launcher.config.cluster import ClusterFile
+from launcher.config.cross_checks import cross_check
+from launcher.config.document import Document, read_document
+from launcher.config.loaded import Inventory, LoadedRecipe
+from launcher.config.recipe import Recipe
+from launcher.config.validation import nearest, refusal, slipped_keys, validate
+from launcher.config.values import KeyPath, shown
+from launcher.config.variants import Variant
+from launcher.errors import BadInput, Finding, error
+
+RECIPE_FILE = "recipe.toml"
+
+_THIS_MACHINE = {
+    "clusters": [{"name": "local", "nodes": [{"name": "local", "ssh_ip": "local"}]}],
+    "nccl": {"local": {}},
+}
+# Recipe keys that an engine or a router also has as flags.
+_ALSO_FLAGS = {"model", "revision", "host", "port", "prefill", "decode"} | {
+    f"{kind}_parallel_size" for kind in ("tensor", "data", "pipeline")
+}
+
+
+def load_inventory(explicit: Path | None) -> Inventory:
+    path = _find_cluster_file(explicit)
+    if path is None:
+        return Inventory(ClusterFile.model_validate(_THIS_MACHINE), None, Path.cwd())
+    document = read_document(path)
+    file = validate(ClusterFile, document.data, path.parent, document.where, cross_check(document))
+    return Inventory(file, path, path.parent)
+
+
+def load_recipe(
+    reference: str,
+    inventory: Inventory,
+    settings: Sequence[str] = (),
+    engine_args: Sequence[str] = (),
+) -> LoadedRecipe:
+    """One variant: the selected one, else base. A mistake in another does not stand in its way."""
+    path, selector = _find_recipe(reference, inventory)
+    document = read_document(path)
+    chosen = variants.select(document, selector or "base")
+    if len(chosen) > 1:
+        raise variants.unknown_variant(document, f"{selector} is {len(chosen)} variants, not one")
+    return _load_each(path, document, chosen, settings, engine_args)[0]
+
+
+def load_variants(
+    reference: str, inventory: Inventory, settings: Sequence[str] = ()
+) -> list[LoadedRecipe]:
+    """Every variant, base first, unless the reference selects some."""
+    path, selector = _find_recipe(reference, inventory)
+    document = read_document(path)
+    chosen: list[Variant] = []
+    findings: list[Finding] = []
+    for key in [selector] if selector else ["base", *variants.variant_tables(document)]:
+        try:
+            chosen += variants.select(document, key)
+        except BadInput as problem:
+            findings += problem.findings
+    return _load_each(path, document, chosen, settings, known=findings)
+
+
+def list_recipes(inventory: Inventory) -> list[Path]:
+    package = Path(__file__).parent.parent
+    shipped = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    by_name: dict[str, Path] = {}
+    for folder in (inventory.folder / "recipes", Path.cwd() / "recipes", shipped):
+        with suppress(OSError):
+            for path in (entry / RECIPE_FILE for entry in sorted(folder.iterdir())):
+                if _exists(path):
+                    by_name.setdefault(path.parent.name, path)
+    return list(by_name.values())
+
+
+def _load_each(
+    path: Path,
+    document: Document,
+    chosen: Iterable[Variant],
+    settings: Sequence[str],
+    engine_args: Sequence[str] = (),
+    known: Iterable[Finding] = (),
+) -> list[LoadedRecipe]:
+    keys = set(Recipe.model_fields)
+    slipped = list(slipped_keys(document, {"env": keys, "flags": keys - _ALSO_FLAGS}))
+    on_top = tuple(map(variants.setting_layer, settings))
+    loaded, findings = [], [*known]
+    for variant in chosen:
+        try:
+            layered = Variant(variant.name, variant.layers + on_top)
+            loaded.append(_load_variant(path, layered, engine_args, slipped))
+        except BadInput as problem:
+            findings += problem.findings
+    if findings:
+        raise refusal(findings)
+    return loaded
+
+
+def _load_variant(
+    path: Path, variant: Variant, engine_args: Sequence[str], known: list[Finding]
+) -> LoadedRecipe:
+    data, in_layers = variants.merged(variant.layers), variants.locator(variant.layers)
+    own_args = data.get("args", [])
+    appended: set[KeyPath] = set()
+    if engine_args and isinstance(own_args, list):
+        data = {**data, "args": [*own_args, *engine_args]}
+        appended = {("args", index) for index in range(len(own_args), len(data["args"]))}
+
+    def locate(key_path: KeyPath) -> str:
+        return "the command line" if key_path in appended else in_layers(key_path)
+
+    recipe = validate(Recipe, data, path.parent, locate, known)
+    name = path.parent.name if path.name == RECIPE_FILE else path.stem
+    return LoadedRecipe(recipe, name, variant.name, path, path.parent, locate)
+
+
+def _find_cluster_file(explicit: Path | None) -> Path | None:
+    if named := explicit or os.environ.get("LAUNCHER_CONFIG"):
+        return _absolute(named)
+    usual = map(_absolute, ("cluster.toml", "~/.config/launcher/cluster.toml"))
+    return next(filter(_exists, usual), None)
+
+
+def _find_recipe(reference: str, inventory: Inventory) -> tuple[Path, str]:
+    named = {path.parent.name: path for path in list_recipes(inventory)}
+    before, _, after = reference.rpartition(":")
+    # The whole reference comes first, because a path may hold a colon.
+    for name, selector in ((reference, ""), (before, after)):
+        if name in named:
+            return named[name], selector
+        if name and _exists(path := _absolute(name)):
+            return (path / RECIPE_FILE if path.is_dir() else path), selector
+    name = before or reference
+    guess = nearest(name, named)
+    listed = f"one of: {', '.join(named)}" if named else f"create recipes/NAME/{RECIPE_FILE}"
+    fix = f"did you mean {guess}?" if guess else f"give a recipe's path, or {listed}"
+    raise BadInput(error("unknown-recipe", f"there is no recipe {shown(name)}", fix))
+
+
+def _absolute(written: str | Path) -> Path:
+    """Leaves symbolic links alone: the folder's name is the one that the user sees."""
+    return Path(os.path.abspath(os.path.expanduser(written)))  # noqa: PTH100, PTH111
+
+
+def _exists(path: Path) -> bool:
+    """A broken link counts, so that it is reported and not passed over for another file."""
+    return os.path.lexists(path)

@@ -1,0 +1,217 @@
+"""Variants and --set: layers of changes on top of a recipe's top level."""
+
+import datetime
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.config.document import MAX_DEPTH, Document, parse_toml
+from launcher.config.validation import Locate, dotted, nearest
+from launcher.config.values import KeyPath, shown
+from launcher.errors import BadInput, error
+
+MAX_ZIP_LENGTH = 10_000
+
+Data = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Layer:
+    data: Data
+    locate: Locate
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    layers: tuple[Layer, ...]
+
+
+def variant_tables(document: Document) -> list[str]:
+    return [key for key in document.data if key.startswith(("override_", "zip_override_"))]
+
+
+def expand(document: Document, key: str) -> list[Variant]:
+    """The variants of "base" or of one table: several for a zip, else one."""
+    tables = set(variant_tables(document))
+    base = Layer({k: v for k, v in document.data.items() if k not in tables}, document.where)
+    if key == "base":
+        return [Variant(key, (base,))]
+    table = document.data[key]
+    if not isinstance(table, dict) or not re.fullmatch(r"[\w.+-]+", key):
+        fix = "write [override_NAME] on a line of its own, with a NAME of letters, digits, _ and -"
+        message = f"{shown(key)} is not a variant's table"
+        raise BadInput(error("bad-variant", message, fix, where=document.where((key,))))
+    if key.startswith("override_"):
+        return [Variant(key, (base, Layer(table, lambda path: document.where((key, *path)))))]
+    axes = dict(_axes(table))
+    return [
+        Variant(f"{key}[{index}]", (base, _zip_layer(document, key, axes, index)))
+        for index in range(_zip_length(document, key, axes))
+    ]
+
+
+def select(document: Document, selector: str) -> list[Variant]:
+    """A zip's name without an index selects all of it."""
+    keys = ["base", *variant_tables(document)]
+    if selector in keys:
+        return expand(document, selector)
+    indexed = re.fullmatch(r"(zip_override_.*)(?:\[([0-9]{1,9})\]|\.([0-9]{1,9}))", selector)
+    if indexed and indexed[1] in keys:
+        index = int(indexed[2] or indexed[3])
+        if chosen := expand(document, indexed[1])[index : index + 1]:
+            return chosen
+    raise unknown_variant(document, f"the recipe has no variant {shown(selector)}")
+
+
+def unknown_variant(document: Document, message: str) -> BadInput:
+    names = ["base"]
+    for key in variant_tables(document):
+        table = document.data[key]
+        if key.startswith("zip_") and isinstance(table, dict):
+            length = max((len(axis) for _, axis in _axes(table)), default=1)
+            each = [f"{key}[{index}]" for index in range(length)]
+            names += each if length <= 8 else [f"{each[0]} to {each[-1]}"]
+        else:
+            names.append(key)
+    fix = f"use one of: {', '.join(names)}"
+    return BadInput(error("unknown-variant", message, fix, where=document.label))
+
+
+def _axes(table: Data, path: KeyPath = ()) -> Iterator[tuple[KeyPath, list[Any]]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _axes(value, (*path, key))
+        elif isinstance(value, list) and (*path, key) != ("unset",):
+            yield (*path, key), value
+
+
+def _zip_length(document: Document, key: str, axes: dict[KeyPath, list[Any]]) -> int:
+    lengths = {path: len(axis) for path, axis in axes.items() if len(axis) != 1}
+    length, where = max(lengths.values(), default=1), document.where
+    if set(lengths.values()) - {length} or not length:
+        counts = ", ".join(f"{dotted(path)} has {count}" for path, count in lengths.items())
+        message = f"the axes of {key} need one length above zero, but {counts}"
+        fix = "make them equal; a key that takes a list needs a list of lists here"
+        raise BadInput(error("unequal-axes", message, fix, where=where((key,))))
+    if length > MAX_ZIP_LENGTH:
+        message = f"{key} has {length:,} variants, and the limit is {MAX_ZIP_LENGTH:,}"
+        raise BadInput(error("bad-variant", message, "shorten its lists", where=where((key,))))
+    return length
+
+
+def _zip_layer(document: Document, key: str, axes: dict[KeyPath, list[Any]], index: int) -> Layer:
+    def position(axis: KeyPath) -> int:
+        return index % len(axes[axis])
+
+    def chosen(value: Any, path: KeyPath) -> Any:
+        if isinstance(value, dict):
+            return {name: chosen(item, (*path, name)) for name, item in value.items()}
+        return value[position(path)] if path in axes else value
+
+    def locate(path: KeyPath) -> str:
+        for end in range(len(path) + 1):
+            if path[:end] in axes:
+                return document.where((key, *path[:end], position(path[:end]), *path[end:]))
+        return document.where((key, *path))
+
+    return Layer(chosen(document.data[key], ()), locate)
+
+
+def setting_layer(setting: str) -> Layer:
+    key, equals, text = setting.partition("=")
+    parts = _key_parts(key)
+    if not equals or not all(parts) or len(parts) > MAX_DEPTH:
+        message = f"{shown(setting)} is not KEY=VALUE"
+        fix = "write it like --set port=8001 or --set flags.max-model-len=8192"
+        raise BadInput(error("bad-setting", message, fix, where="--set"))
+    value = _setting_value(text)
+    for part in reversed(parts):
+        value = {part: value}
+    return Layer(value, lambda _: f"--set {key}")
+
+
+def _key_parts(key: str) -> list[str]:
+    """Splits at dots, except between quotes."""
+    return [part.strip().strip("\"'") for part in re.split(r'\.(?=(?:[^"]*"[^"]*")*[^"]*$)', key)]
+
+
+def _setting_value(text: str) -> Any:
+    try:
+        parsed = parse_toml(f"value = {text}")
+    except (ValueError, RecursionError):
+        return text
+    # No key takes a date, and a revision can look like one.
+    is_text = len(parsed) > 1 or isinstance(parsed["value"], datetime.date | datetime.time)
+    return text if is_text else parsed["value"]
+
+
+def merged(layers: Sequence[Layer]) -> Data:
+    """Tables merge, all else replaces. `unset` acts first, so a layer can replace a whole table."""
+    data = layers[0].data
+    for layer in layers[1:]:
+        changes = dict(layer.data)
+        data = _merge(_without(data, changes.pop("unset", []), layer.locate), changes)
+    return data
+
+
+def locator(layers: Sequence[Layer]) -> Locate:
+    """Blames the last layer that sets a key or, failing that, the table around the key."""
+
+    def locate(path: KeyPath) -> str:
+        for end in range(len(path), 0, -1):
+            for layer in reversed(layers):
+                if _sets(layer.data, path[:end]):
+                    return layer.locate(path)
+        return layers[0].locate(path)
+
+    return locate
+
+
+def _sets(value: Any, path: KeyPath) -> bool:
+    if not path or not isinstance(value, dict):
+        return True
+    return path[0] in value and _sets(value[path[0]], path[1:])
+
+
+def _spelling(table: Data, table_name: str) -> Callable[[str], str]:
+    """The table's own spelling of a key: the engines take max_model_len for max-model-len."""
+
+    def plain(key: str) -> str:
+        return key.removeprefix("--").replace("_", "-") if table_name == "flags" else key
+
+    written = {plain(key): key for key in table}
+    return lambda key: written.get(plain(key), key)
+
+
+def _merge(base: Data, changes: Data, name: str = "") -> Data:
+    result, spelt = dict(base), _spelling(base, name)
+    for key, value in changes.items():
+        old = result.get(key) if spelt(key) == key else result.pop(spelt(key), None)
+        both_tables = isinstance(old, dict) and isinstance(value, dict)
+        result[key] = _merge(old, value, key) if old and both_tables else value
+    return result
+
+
+def _without(data: Data, keys: Any, locate: Locate) -> Data:
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+        fix = 'write it like unset = ["env.FOO"]'
+        raise BadInput(
+            error("bad-variant", "unset must be a list of keys", fix, where=locate(("unset",)))
+        )
+    result, findings = _merge({}, data), []
+    for index, key in enumerate(keys):
+        table, name, (part, *rest) = result, "", _key_parts(key)
+        while rest and isinstance(table.get(part), dict):
+            table[part] = dict(table[part])  # other variants share the original
+            table, name, (part, *rest) = table[part], part, rest
+        last = _spelling(table, name)(".".join([part, *rest]))
+        if table.pop(last, None) is None:
+            guess = nearest(last, table)
+            fix = f"did you mean {guess}?" if guess else "remove it from unset"
+            message = f"unset names {shown(key)}, which the recipe does not set"
+            findings.append(error("bad-variant", message, fix, where=locate(("unset", index))))
+    if findings:
+        raise BadInput(*findings)
+    return result
