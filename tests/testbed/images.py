@@ -1,0 +1,169 @@
+"""Docker images for the nodes. Each is built once, into a data root that nodes link to."""
+
+import inspect
+import re
+import shutil
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import debian, layers
+from .cache import cached, check, write
+from .debian import PYTHON, SITE_PACKAGES
+from .machine import Machine
+from .sandbox import Sandbox
+
+STANDIN_NO_ENTRYPOINT = "standin:no-entrypoint"
+STANDIN_WRAPPER = "standin:wrapper"
+VLLM_SERVE = 'ENTRYPOINT ["vllm", "serve"]'
+
+WRAPPER = '#!/bin/sh\nexport STANDIN_WRAPPED=1\nexec "$@"\n'
+# Without this file, Ray's head asks for cloud metadata. HOME may be a mount, so it is made late.
+RAY_COMMAND = """#!/bin/sh
+[ -e ~/ray_bootstrap_config.yaml ] || echo '{}' >~/ray_bootstrap_config.yaml || exit
+exec python3 -c 'import sys; from ray.scripts.scripts import main; sys.exit(main())' "$@"
+"""
+RAY_QUIET = "ENV RAY_USAGE_STATS_ENABLED=0 RAY_DISABLE_IMPORT_WARNING=1"
+
+
+@dataclass(frozen=True)
+class Image:
+    """`str(image)` is its first tag."""
+
+    tags: dict[str, list[str]]  # each tag's Dockerfile instructions
+    trees: Callable[[], list[Path]]  # laid over one another, the last on top
+
+    def __str__(self):
+        return next(iter(self.tags))
+
+    def store(self):
+        trees = self.trees()
+        name = "image-" + re.sub(r"\W", "-", str(self))
+        inputs = (self.tags, [tree.name for tree in trees])
+        return cached(name, inputs, lambda store: self._import(trees, store))
+
+    def _import(self, trees, store):
+        merge = 'mount -t overlay -o "lowerdir=$1" overlay "$0" && tar -c -C "$0" .'
+        archive = ["unshare", "--mount", "sh", "-c", merge, store, ":".join(map(str, trees[::-1]))]
+        sandbox = Sandbox("import")
+        try:
+            machine = Machine(sandbox, "builder")
+            machine.make_disk()
+            machine.power_on()
+            machine.start_docker()
+            for tag, instructions in self.tags.items():
+                changes = [
+                    f"--change={line}" for line in (f"ENV PATH={debian.PATH}", *instructions)
+                ]
+                with subprocess.Popen(archive, stdout=subprocess.PIPE) as tar:
+                    check(*machine.enter("docker", "import", *changes, "-", tag), stdin=tar.stdout)
+                if tar.returncode:
+                    raise RuntimeError(f"tar could not read {trees}")
+            machine.power_off()
+            for part in ("image", "overlay2"):
+                (machine.dir / "docker" / part).rename(store / part)
+        finally:
+            sandbox.close()
+
+
+def files(name, contents):
+    """A tree of the given files; those that start with #! can be run."""
+
+    def build(root):
+        for path, text in contents.items():
+            write(root / path, text, 0o755 if text.startswith("#!") else 0o644)
+
+    return cached(f"files-{name}", contents, build)
+
+
+def _small_root():
+    """Python, bash and busybox with the libraries that they load, and nothing else."""
+
+    def build(root):
+        source = debian.python_root()
+        wanted = f"/usr/bin/python{PYTHON} /usr/bin/bash /usr/bin/busybox"
+        loaded = debian.chroot(source, "sh", "-c", f"ldd {wanted} /usr/lib/python3*/lib-dynload/*")
+        for directory in ("usr/bin", "usr/sbin", "usr/lib", "usr/lib64", "etc", "root", "tmp"):
+            (root / directory).mkdir(parents=True)
+        for directory in ("bin", "sbin", "lib", "lib64"):
+            (root / directory).symlink_to(f"usr/{directory}")
+        (root / "tmp").chmod(0o1777)
+        paths = [*wanted.split(), *set(re.findall(r"(/\S+) \(0x", loaded))]
+        real_paths = debian.chroot(source, "realpath", *paths).split()
+        for path, real in zip(paths, real_paths, strict=True):
+            write(root / path[1:], (source / real[1:]).read_bytes(), 0o755)
+        library = f"usr/lib/python{PYTHON}"
+        shutil.copytree(
+            source / library, root / library, ignore_dangling_symlinks=True, symlinks=True
+        )
+        (root / "usr/bin/python3").symlink_to(f"python{PYTHON}")
+        write(root / "etc/passwd", "root:x:0:0::/root:/bin/sh\n")
+        write(root / "etc/group", "root:x:0:\n")
+        check("chroot", root, "/usr/bin/busybox", "--install", "-s", "/usr/bin")
+
+    return cached("small-root", (debian.python_root().name, inspect.getsource(_small_root)), build)
+
+
+def _standin():
+    sources = sorted((Path(__file__).parent / "standin").glob("*.py"))
+    start = "from standin.engine import main\nmain({!r})\n"
+    contents = {f"{SITE_PACKAGES}/standin/{path.name}": path.read_text() for path in sources} | {
+        "usr/local/bin/vllm": "#!/usr/bin/python3\n" + start.format("vllm"),
+        "usr/local/bin/wrapper": WRAPPER,
+        f"{SITE_PACKAGES}/sglang/__init__.py": "",
+        f"{SITE_PACKAGES}/sglang/launch_server.py": start.format("sglang"),
+        f"{SITE_PACKAGES}/vllm/__init__.py": "",
+    }
+
+    def build(root):
+        check("cp", "--archive", f"{files('standin', contents)}/.", root)
+        debian.compile_python(root / SITE_PACKAGES)
+
+    return cached("standin", contents, build)
+
+
+def _standin_with(*trees):
+    return [debian.python_root(), *trees, _standin()]
+
+
+def _vllm():
+    # vLLM looks for its own name among the installed packages, to choose the CPU platform.
+    version = f"{layers.VLLM_VERSION}+cpu"
+    metadata = f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n"
+    name = files("vllm", {f"{SITE_PACKAGES}/vllm-{version}.dist-info/METADATA": metadata})
+    return [debian.python_root(), layers.vllm(), name]
+
+
+def _sglang():
+    # On CPU, SGLang imports this module of vLLM's for Llama models, and does not call it.
+    stub = {
+        f"{SITE_PACKAGES}/vllm/__init__.py": "",
+        f"{SITE_PACKAGES}/vllm/_custom_ops.py": "rotary_embedding = None\n",
+    }
+    return [debian.python_root(), layers.sglang_needs(), layers.sglang(), files("sglang", stub)]
+
+
+STANDIN = Image(
+    {
+        "standin:latest": [VLLM_SERVE],
+        STANDIN_NO_ENTRYPOINT: [],
+        STANDIN_WRAPPER: ['ENTRYPOINT ["/usr/local/bin/wrapper"]'],
+    },
+    lambda: [_small_root(), _standin()],
+)
+RAY = Image(
+    {"standin-ray:latest": [VLLM_SERVE, RAY_QUIET]},
+    lambda: _standin_with(layers.ray(), files("ray", {"usr/local/bin/ray": RAY_COMMAND})),
+)
+# The KV transfer libraries are empty modules: enough to be found, as the stand-in moves no KV.
+ROUTERS = Image(
+    {"standin-routers:latest": []},
+    lambda: _standin_with(
+        layers.routers(),
+        files("kv", {f"{SITE_PACKAGES}/{name}/__init__.py": "" for name in ("nixl", "mooncake")}),
+    ),
+)
+HUB = Image({"standin-hub:latest": [VLLM_SERVE]}, lambda: _standin_with(layers.hub_client()))
+VLLM = Image({f"vllm-cpu:{layers.VLLM_VERSION}": [VLLM_SERVE]}, _vllm)
+SGLANG = Image({f"sglang-cpu:{layers.SGLANG_VERSION}": []}, _sglang)
