@@ -6,8 +6,8 @@ from launcher.config.values import Amount, Count, Invalid, OptionalLocalPath, Si
 from launcher.errors import error
 
 
-def _bad_scenario(message: str, fix: str, *at: str) -> Invalid:
-    return Invalid(error("bad-scenario", message, fix), *at)
+def _bad_scenario(message: str, fix: str, key: str = "") -> Invalid:
+    return Invalid(error("bad-scenario", message, fix), inner=key)
 
 
 class Scenario(Table):

@@ -67,7 +67,7 @@ def _tables_without_cluster(document: Document, clusters: Entries) -> Iterator[F
     names = dict.fromkeys(str(cluster.get("name", "")).strip() for _, cluster in clusters)
     if not names or "" in names:
         return  # the missing name is the mistake, and is reported as such
-    choices = ", ".join(list(names)[:20])
+    choices = ", ".join(map(shown, list(names)[:20]))
     for section in ("nccl", "before_serve"):
         tables = document.data.get(section)
         for name in tables if isinstance(tables, dict) else ():

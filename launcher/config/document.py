@@ -18,6 +18,9 @@ from launcher.errors import BadInput, Finding, error
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
 
+_DEEP_KEY = re.compile(
+    rf"""^[ \t\[]*(?:(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}""", re.MULTILINE
+)
 _CURLY_QUOTE = re.compile(r"""^[^#"']*[\u2018\u2019\u201c-\u201e]""")
 _YAML = re.compile(r"""\s*(---|- |["']?[\w.-]+["']?\s*:(\s|$))""")
 _SYNTAX_FIXES = {
@@ -56,6 +59,8 @@ def read_document(path: Path) -> Document:
 
 def parse_toml(text: str) -> dict[str, Any]:
     """Raises ValueError for what is not TOML, and RecursionError for what is too deep."""
+    if _DEEP_KEY.search(text):  # tomli takes quadratic time over a dotted key
+        raise RecursionError
     data = tomli.loads(text, parse_float=WrittenFloat)
     for path, value in walk(data):
         if len(path) > MAX_DEPTH:
@@ -98,7 +103,7 @@ def _decode(raw: bytes, label: str) -> str:
         raise BadInput(
             error("bad-encoding", "the file is not UTF-8 text", "save it as UTF-8", where=where)
         ) from None
-    return re.sub(r"\r+\n?" if "\r\r\n" in text else r"\r\n?", "\n", text).lstrip("\ufeff")
+    return re.sub(r"\r\n?", "\n", text).lstrip("\ufeff")
 
 
 def _parse(text: str, label: str) -> dict[str, Any]:
@@ -126,6 +131,9 @@ def _explain_syntax(problem: tomli.TOMLDecodeError, lines: list[str], label: str
             error("curly-quotes", message, "retype them as \" or '", where=f"{label}:{number}")
             for number in sorted({problem.lineno, *numbers})
         ]
+    if line.startswith("```"):
+        message = "this line is a Markdown code fence"
+        return [error("bad-toml", message, "delete it, and the one at the end", where=where)]
     if _YAML.match(line):
         fix = 'write key = "value", and [table] above a group of keys'
         return [error("yaml-in-toml", "this line is YAML or JSON, not TOML", fix, where=where)]

@@ -58,11 +58,14 @@ def load_variants(
     """Every variant, base first, unless the reference selects some."""
     path, selector = _find_recipe(reference, inventory)
     document = read_document(path)
+    if selector:
+        return _load_each(path, document, variants.select(document, selector), settings)
+    base = variants.top_level(document)
     chosen: list[Variant] = []
     findings: list[Finding] = []
-    for key in [selector] if selector else ["base", *variants.variant_tables(document)]:
+    for key in ["base", *variants.variant_tables(document)]:
         try:
-            chosen += variants.select(document, key)
+            chosen += variants.expand(document, base, key)
         except BadInput as problem:
             findings += problem.findings
     return _load_each(path, document, chosen, settings, known=findings)

@@ -57,6 +57,8 @@ def _model(text: str) -> str:
 
 
 def _one_argument(text: str) -> str:
+    if re.match(r"[\u2013\u2014]-?[a-z]+(-[a-z0-9]+)+(=|$)", text):
+        raise bad_value(f"{shown(text)} starts with a typographic dash", "retype it as --")
     if re.match(r"\s*--?[A-Za-z][\w.-]*\s", text) and len(words := text.split(maxsplit=1)) == 2:
         raise Invalid(
             error(
@@ -238,4 +240,5 @@ class Recipe(Table):
             message = "only one of [prefill] and [decode] sets hardware"
         else:
             return decode
-        raise Invalid(error("unpaired-pools", message, "give both, or neither"))
+        finding = error("unpaired-pools", message, "give both, or neither")
+        raise Invalid(finding, sibling="prefill" if prefill else "decode")

@@ -51,7 +51,7 @@ def _bytes(value: Any) -> int:
             "is not a Kubernetes quantity",
             f'write "{binary}" (powers of 1024) or "{decimal}" (powers of 1000)',
         )
-    size = math.ceil(number * _BYTES[unit])
+    size: int = math.ceil(number * _BYTES[unit])
     if size < 1_000_000 or size >= 2**63:
         raise _bad_quantity(value, f"is {size:,} bytes", 'write it with its unit, like "64Gi"')
     return size

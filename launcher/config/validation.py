@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -28,6 +29,14 @@ _EXPECTED = {
     "tuple": ("a list", 'write ["one", "two"], with a word in each; in a zip, a list of lists'),
 }
 _BOUNDS = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+_OTHER_NAMES = {
+    "tp": "tensor_parallel_size",
+    "dp": "data_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "container": "docker_image",
+    "command": "entrypoint",
+    **dict.fromkeys(("host", "hostname", "address", "ip"), "ssh_ip"),
+}
 _MOVE_UP = "move it above the first [table] line: a table takes every key that follows it"
 
 
@@ -91,22 +100,26 @@ def _nul_characters(data: dict[str, Any], locate: Locate) -> Iterator[Finding]:
 
 
 def _explain(model: type[Table], problem: ErrorDetails, locate: Locate) -> Finding:
-    path = tuple(key for key in problem["loc"] if key != "[key]")
-    kind, context = problem["type"], problem.get("ctx", {})
+    path, kind, context = problem["loc"], problem["type"], problem.get("ctx", {})
+    if kind == "extra_forbidden":
+        return _unknown_key(model, path, locate(path))
+    if path[-1:] == ("[key]",):  # pydantic's mark for a mistake in a table's key
+        path = path[:-1]
     if isinstance(invalid := context.get("error"), Invalid):
-        path += invalid.at
+        path = invalid.blamed(path)
         found = invalid.finding
         message = f"{dotted(path)}: {found.message}"
         return Finding(found.severity, found.code, message, found.fix, where=locate(path))
-    if kind == "extra_forbidden":
-        return _unknown_key(model, path, locate(path))
     if kind == "missing":
         fix = f"add {path[-1]} = ..." + ("" if path[:-1] else " above the first [table] line")
         if path == ("clusters",):
             fix = "add a [[clusters]] table, or run `launcher init`"
         return error("missing-key", f"{dotted(path)} is missing", fix, where=locate(path))
     expected, fix = _expectation(problem)
-    message = f"{dotted(path)} must be {expected}, not {shown(problem['input'])}"
+    # Text where a list or a table belongs is often a pasted line, which may hold a token.
+    is_pasted = kind in ("tuple_type", "dict_type") and isinstance(problem["input"], str)
+    given = "text" if is_pasted else shown(problem["input"])
+    message = f"{dotted(path)} must be {expected}, not {given}"
     return error("bad-value", message, fix, where=locate(path))
 
 
@@ -134,12 +147,13 @@ def _unknown_key(root: type[Table], path: KeyPath, where: str) -> Finding:
         field = table.model_fields.get(str(step))
         table = (field and _table_in(field.annotation)) or table
     place = f" in {dotted(path[:-1])}" if path[:-1] else ""
-    homes = [name for name, other in _tables(root) if key in other.model_fields]
+    homes = [name for name, keys in _keys_by_table(root).items() if key in keys]
     if homes:
         fix = _MOVE_UP if "" in homes else f"move it into {' or '.join(homes)}"
         message = f"{key} does not belong{place or ' at the top level'}"
         return error("misplaced-key", message, fix, where=where)
-    if guess := nearest(key, table.model_fields):
+    meant = _OTHER_NAMES[key] if _OTHER_NAMES.get(key) in table.model_fields else key
+    if guess := nearest(meant, table.model_fields):
         fix = f"did you mean {guess}?"
     elif table is root and "flags" in root.model_fields and re.match(r"(?i)zip|over", key):
         fix = "variants stand at the top level, named [override_NAME] or [zip_override_NAME]"
@@ -156,9 +170,11 @@ def _table_in(annotation: Any) -> type[Table] | None:
     return next(filter(None, map(_table_in, inner)), None)
 
 
-def _tables(table: type[Table], name: str = "") -> Iterator[tuple[str, type[Table]]]:
-    yield name, table
+@cache
+def _keys_by_table(table: type[Table], name: str = "") -> dict[str, set[str]]:
+    keys = {name: set(table.model_fields)}
     for key, field in table.model_fields.items():
-        # A mount is written as text, so its fields are not keys.
-        if key != "mounts" and (inner := _table_in(field.annotation)):
-            yield from _tables(inner, f"{name}.{key}".removeprefix("."))
+        # Mounts and hooks are written in place, so no key strays from them.
+        if key not in ("mounts", "before_serve") and (inner := _table_in(field.annotation)):
+            keys |= _keys_by_table(inner, f"{name}.{key}".removeprefix("."))
+    return keys

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,12 +20,16 @@ class Table(BaseModel):
 
 
 class Invalid(ValueError):
-    """A validator's finding. `at` leads from the value being checked to the key to blame."""
+    """A validator's finding. It blames the value being checked, or a key in it or beside it."""
 
-    def __init__(self, finding: Finding, *at: str | int) -> None:
+    def __init__(self, finding: Finding, *, inner: str = "", sibling: str = "") -> None:
         super().__init__(finding.message)
-        self.finding = finding
-        self.at: KeyPath = at
+        self.finding, self._inner, self._sibling = finding, inner, sibling
+
+    def blamed(self, checked: KeyPath) -> KeyPath:
+        if self._sibling:
+            return (*checked[:-1], self._sibling)
+        return (*checked, self._inner) if self._inner else checked
 
 
 class WrittenFloat(float):
@@ -48,8 +53,8 @@ def shown(value: object) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def bad_value(message: str, fix: str, *at: str | int) -> Invalid:
-    return Invalid(error("bad-value", message, fix), *at)
+def bad_value(message: str, fix: str) -> Invalid:
+    return Invalid(error("bad-value", message, fix))
 
 
 def number_as_text(value: Any) -> Any:
@@ -64,7 +69,7 @@ def _trimmed(value: Any) -> Any:
 
 
 def _lower_case(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
+    return unicodedata.normalize("NFKC", value).strip().lower() if isinstance(value, str) else value
 
 
 def _blank_as_unset(value: Any) -> Any:

@@ -32,10 +32,13 @@ def variant_tables(document: Document) -> list[str]:
     return [key for key in document.data if key.startswith(("override_", "zip_override_"))]
 
 
-def expand(document: Document, key: str) -> list[Variant]:
-    """The variants of "base" or of one table: several for a zip, else one."""
+def top_level(document: Document) -> Layer:
     tables = set(variant_tables(document))
-    base = Layer({k: v for k, v in document.data.items() if k not in tables}, document.where)
+    return Layer({k: v for k, v in document.data.items() if k not in tables}, document.where)
+
+
+def expand(document: Document, base: Layer, key: str) -> list[Variant]:
+    """The variants of "base" or of one table: several for a zip, else one."""
     if key == "base":
         return [Variant(key, (base,))]
     table = document.data[key]
@@ -54,13 +57,13 @@ def expand(document: Document, key: str) -> list[Variant]:
 
 def select(document: Document, selector: str) -> list[Variant]:
     """A zip's name without an index selects all of it."""
-    keys = ["base", *variant_tables(document)]
+    base, keys = top_level(document), ["base", *variant_tables(document)]
     if selector in keys:
-        return expand(document, selector)
+        return expand(document, base, selector)
     indexed = re.fullmatch(r"(zip_override_.*)(?:\[([0-9]{1,9})\]|\.([0-9]{1,9}))", selector)
     if indexed and indexed[1] in keys:
         index = int(indexed[2] or indexed[3])
-        if chosen := expand(document, indexed[1])[index : index + 1]:
+        if chosen := expand(document, base, indexed[1])[index : index + 1]:
             return chosen
     raise unknown_variant(document, f"the recipe has no variant {shown(selector)}")
 
@@ -134,7 +137,8 @@ def setting_layer(setting: str) -> Layer:
 
 def _key_parts(key: str) -> list[str]:
     """Splits at dots, except between quotes."""
-    return [part.strip().strip("\"'") for part in re.split(r'\.(?=(?:[^"]*"[^"]*")*[^"]*$)', key)]
+    parts = re.findall(r'(?:^|\.)\s*("[^"]*"|[^.]*)', key)
+    return [part.strip().strip('"') for part in parts]
 
 
 def _setting_value(text: str) -> Any:
@@ -200,7 +204,7 @@ def _without(data: Data, keys: Any, locate: Locate) -> Data:
         raise BadInput(
             error("bad-variant", "unset must be a list of keys", fix, where=locate(("unset",)))
         )
-    result, findings = _merge({}, data), []
+    result, findings = dict(data), []
     for index, key in enumerate(keys):
         table, name, (part, *rest) = result, "", _key_parts(key)
         while rest and isinstance(table.get(part), dict):
