@@ -6,8 +6,7 @@ from .debian import pip_layer
 
 VLLM_VERSION = "0.32.0"
 SGLANG_VERSION = "0.5.23"
-NEWEST_VLLM = "0.35.0"
-NEWEST_SGLANG = "1.0.1"
+NEWEST = {"vllm": "0.35.0", "sglang": "1.0.1"}
 
 SGLANG_NEEDS = """
     torch==2.14.1 torchvision==0.29.1 transformers==5.19.0 openai==2.8.0 compressed-tensors==0.18.0
@@ -33,8 +32,13 @@ def sglang_needs():
     return pip_layer("sglang-needs", " ".join(SGLANG_NEEDS.split()))
 
 
-def sglang(version=SGLANG_VERSION):
-    return pip_layer("sglang", f"--no-deps sglang=={version}")
+def sglang():
+    return pip_layer("sglang", f"--no-deps sglang=={SGLANG_VERSION}")
+
+
+def newest(engine):
+    """An engine's newest release. It cannot serve on CPU, but its argument parser imports."""
+    return pip_layer(engine, f"--no-deps {engine}=={NEWEST[engine]}")
 
 
 def ray():

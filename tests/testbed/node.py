@@ -161,7 +161,8 @@ class Node(Machine):
         """End every SSH connection; sshd goes on listening."""
         self._shell("""
             for monitor in $(ps -o pid= --ppid $(cat /run/sshd.pid)); do
-                kill -9 $(ps -o pid=,comm= --ppid $monitor | awk '$2 == "sshd" { print $1 }') $monitor
+                session=$(ps -o pid=,comm= --ppid $monitor | awk '$2 == "sshd" { print $1 }')
+                kill -9 $session $monitor
             done; true
         """)
 

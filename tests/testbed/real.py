@@ -2,8 +2,10 @@
 
 import json
 
-from . import images, models
+from . import images, layers, models
+from .cache import check
 from .cluster import Testbed
+from .debian import SITE_PACKAGES
 from .node import NodeSpec
 from .sandbox import SCRIPTS
 
@@ -59,18 +61,22 @@ def nodes(recipe, count=2, **options):
     return [NodeSpec(**spec | {"fabric_nic": f"enp1s0f{i}np{i}"} | options) for i in range(count)]
 
 
-def parse(program, argvs, image=None):
+def parse(program, argvs, newest=True):
     """Give each argv (without the program's own words) to the program's real parser.
 
     `program` is vllm, sglang, vllm-router or sglang-router. Each argv gives {"args": {...}} or
-    {"error": "..."}. The default image has the newest version whose parser imports on CPU.
+    {"error": "..."}. With `newest=False`, an engine is the release that runs on CPU.
     """
-    newest = {"vllm": images.VLLM_PARSER, "sglang": images.SGLANG_PARSER}
-    image = image or newest.get(program, images.ROUTERS)
+    image = {"vllm": images.VLLM, "sglang": images.SGLANG}.get(program, images.ROUTERS)
     with Testbed([NodeSpec(images=(image,), models=())], name="parser") as testbed:
-        done = testbed[0].docker(
-            *("run", "--interactive", "--network=none", "--entrypoint=python3"),
-            *("--env=HF_HUB_OFFLINE=1", "--env=VLLM_NO_USAGE_STATS=1", image),
+        (node,) = testbed.nodes
+        options = ["--env=HF_HUB_OFFLINE=1", "--env=VLLM_NO_USAGE_STATS=1"]
+        if newest and program in layers.NEWEST:
+            source = layers.newest(program) / SITE_PACKAGES
+            check("cp", "--archive", "--link", source, node.home_dir / "newest")
+            options += [f"--volume={node.home}/newest:/newest:ro", "--env=PYTHONPATH=/newest"]
+        done = node.docker(
+            *("run", "--interactive", "--network=none", "--entrypoint=python3", *options, image),
             *("-c", (SCRIPTS / "parse.py").read_text(), program),
             input=json.dumps(argvs),
             timeout=300,

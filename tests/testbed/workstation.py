@@ -36,7 +36,7 @@ class Operator:
     def enter(self, command, env=None, on=None):
         """The argv that runs a command (shell text or argv) in the work directory.
 
-        With `on`, a node with `local=True`, that node's network, Docker and GPUs are this machine's.
+        With `on`, a node with `local=True`, it has that node's network, Docker and GPUs.
         """
         variables = {
             "PATH": f"{VENV_BIN}:/usr/sbin:/usr/bin:/sbin:/bin",

@@ -144,7 +144,7 @@ class Group:
         except OSError as problem:
             die(
                 "RuntimeError: Gloo connectFullMesh failed with [/pytorch/third_party/gloo/gloo/"
-                f"transport/tcp/pair.cc:152] connect [{address[0]}]:{address[1]}: {problem.strerror}"
+                f"transport/tcp/pair.cc:152] connect {address}: {problem.strerror}"
             )
 
     def step(self):

@@ -19,9 +19,7 @@ def find(settings):
     """The model's directory."""
     if settings.model.startswith("/"):
         if not os.path.exists(f"{settings.model}/config.json"):
-            die(
-                f"ValueError: Invalid repository ID or local directory specified: '{settings.model}'."
-            )
+            die(f"ValueError: Invalid repository ID or local directory: {settings.model!r}.")
         return settings.model
     hub = os.environ.get("HF_HUB_CACHE") or f"{hf_home()}/hub"
     folder = f"{hub}/models--{settings.model.replace('/', '--')}"
