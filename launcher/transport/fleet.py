@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING
 import structlog
 
 from launcher.config.cluster import Node
+from launcher.errors import ClusterFailure
 from launcher.node.command import Command, Reply
 from launcher.transport.local import LocalLink
 from launcher.transport.process import Process, Stream
 from launcher.transport.ssh_config import SshConfig
-from launcher.transport.wire import Mode
+from launcher.transport.wire import Mode, termination
 
 if TYPE_CHECKING:
     from launcher.transport.ssh.dialer import Dialer
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 __all__ = ["Endpoint", "Fleet", "Stream"]
 
 log = structlog.get_logger()
+
+_END_WAIT = 2
 
 
 @dataclass(frozen=True)
@@ -102,13 +105,7 @@ class Fleet:
         finally:
             if timer:
                 timer.cancel()
-            if mode is not Mode.UNTETHERED and not process.writable:
-                process.terminate()  # the end of stdin is stuck behind data that nobody reads
-            process.hang_up()
-            if mode is Mode.RUN and not process.finished:
-                # The caller's next command may be to undo this one.
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(process.ended(), 1)
+            await self._end(node, process)
             log.debug(
                 "command",
                 node=node.name,
@@ -116,6 +113,16 @@ class Fleet:
                 exit_code=process.exit_code,
                 seconds=round(time.monotonic() - began, 3),
             )
+
+    async def _end(self, node: Node, process: Process) -> None:
+        stubborn = process.outlives_tether
+        process.hang_up()
+        with contextlib.suppress(asyncio.TimeoutError, ClusterFailure):
+            if stubborn:
+                await asyncio.wait_for(self.run(node, termination(process.stderr)), _END_WAIT)
+            if process.mode is Mode.RUN and not process.finished:
+                # The caller's next command may be to undo this one.
+                await asyncio.wait_for(process.ended(), _END_WAIT)
 
     def _link(self, node: Node) -> "LocalLink | SshLink":
         key = _identity(node)

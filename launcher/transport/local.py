@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import os
-import signal
 from pathlib import Path
 from typing import cast
 
@@ -87,11 +85,6 @@ class _LocalProcess(Process, asyncio.SubprocessProtocol):
             self._stdout.resume_reading()
         else:
             self._stdout.pause_reading()
-
-    def terminate(self) -> None:
-        if self.exit_code is None:
-            with contextlib.suppress(OSError):
-                os.killpg(self.transport.get_pid(), signal.SIGTERM)
 
     def hang_up(self) -> None:
         for pipe in (self._stdin, self._stdout, self._stderr):

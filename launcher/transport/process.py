@@ -12,6 +12,7 @@ from launcher.transport import wire
 _STDOUT_BUFFERED = 256 * 1024
 _STDERR_KEPT = 64 * 1024
 _LONGEST_LINE = 1024 * 1024
+_SMALLEST_PIPE = 4096
 
 
 class Process(ABC):
@@ -22,6 +23,7 @@ class Process(ABC):
         self.node = node
         self.mode = mode
         self.request = wire.request(command, mode, marker)
+        self.input_size = len(command.stdin)
         self.stdout = wire.Output(marker, closed_by_marker=mode is wire.Mode.RUN)
         self.stderr = wire.Output(marker, closed_by_marker=mode is wire.Mode.RUN)
         if mode is not wire.Mode.RUN:
@@ -41,10 +43,6 @@ class Process(ABC):
 
     @abstractmethod
     def set_reading(self, reading: bool) -> None: ...
-
-    @abstractmethod
-    def terminate(self) -> None:
-        """Signal a command that does not see the tether break."""
 
     @abstractmethod
     def hang_up(self) -> None:
@@ -96,9 +94,16 @@ class Process(ABC):
             evidence=self.reply().last_lines(),
         )
         self.on_failure(CommandTimeout(finding))
-        if self.mode is wire.Mode.UNTETHERED or not self.writable:
-            self.terminate()
-        self.hang_up()
+        self.send_eof()
+
+    @property
+    def outlives_tether(self) -> bool:
+        """Whether it should end now, yet may not see the end of stdin."""
+        if self.exit_code is not None or self.closed or not self.stderr.started:
+            return False
+        if self.mode is wire.Mode.UNTETHERED:
+            return isinstance(self.failure, CommandTimeout)
+        return self.input_size > _SMALLEST_PIPE  # the end may be stuck behind unread input
 
     @property
     def finished(self) -> bool:
@@ -156,6 +161,7 @@ class Stream:
         process = self._process
         if process.failure:
             raise process.failure
+        process.input_size += len(data)
         process.send(data)
         await process.until(lambda: process.writable or process.finished)
 

@@ -89,6 +89,8 @@ class SshConfig:
             target = parse_target(host, options)
             if jumps == "none":
                 return target
+            for token, value in (("%h", target.hostname), ("%n", host), ("%r", target.user)):
+                jumps = jumps.replace(token, value)
             earlier, _, last = jumps.rpartition(",")
             hop = urlsplit("//" + re.sub(r"\[([\d.]+)\]", r"\1", last.removeprefix("ssh://")))
             hop_port = hop.port

@@ -9,7 +9,7 @@ import re
 import shlex
 
 from launcher.errors import BadInput, error
-from launcher.node.command import Command
+from launcher.node.command import Command, script
 
 # No quote, backslash, newline or "!", so single quotes mean the same in every shell.
 BOOTSTRAP = 'read -r launcher_line && eval "$launcher_line"'
@@ -51,7 +51,13 @@ def request(command: Command, mode: Mode, marker: str) -> bytes:
             watched = f"{watch} ({start}) </dev/null 3<&-"
         # The second mark ends the output, which a child left in the background may hold open.
         body = f"exec 3<&0; {watched}; set -- $?; {mark}; exit $1"
-    return f"{mark}; {body}\n".encode(errors="surrogateescape") + command.stdin
+    return f'printf " $$" >&2; {mark}; {body}\n'.encode(errors="surrogateescape") + command.stdin
+
+
+def termination(stderr: "Output") -> Command:
+    """Ends the command that wrote `stderr`, whose process id comes just before the marker."""
+    end_all = _END_ALL.replace("$$", "$1")
+    return script(f"{end_all} >/dev/null 2>&1 &", stderr.noise.split()[-1].decode())
 
 
 def _exec(command: Command) -> str:

@@ -81,7 +81,9 @@ def login_failure(target: Target, login: Login, other_methods: Sequence[str], sa
             f"{account} asks for {methods}, and only keys, certificates and agents are supported",
             "have the host accept a key alone for this user",
         )
-    broken = [f"{file.path}: {file.problem}" for file in login.files if file.problem]
+    # ssh lists every default key file, and most of them never exist.
+    meant = [file for file in login.files if not file.missing or len(login.files) == 1]
+    broken = [f"{file.path}: {file.problem}" for file in meant if file.problem]
     if not login.offered:
         return error(
             "ssh-no-key",
@@ -94,6 +96,7 @@ def login_failure(target: Target, login: Login, other_methods: Sequence[str], sa
         "ssh-auth-failed",
         f"{account} refused every key ({', '.join(login.offered)}){password}",
         "check ssh_user and ssh_key_path, or install your key there with `ssh-copy-id`",
+        evidence=broken,
     )
 
 

@@ -21,10 +21,12 @@ class KeyFile:
         self._ask_secret = ask_secret
         self.private: SSHKey | None = None
         self.encrypted = False
+        self.missing = False
         self.problem = ""
         try:
             self.private = self._read(None)
         except OSError as cause:
+            self.missing = isinstance(cause, FileNotFoundError)
             self.problem = cause.strerror or str(cause)
         except ValueError as cause:
             self.encrypted = str(cause).startswith("Passphrase")

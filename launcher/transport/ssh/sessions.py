@@ -26,8 +26,10 @@ class _Connection:
     ssh: SSHClientConnection
     sessions: set["_Session"] = field(default_factory=set)
     full: bool = False
-    # sshd frees a session a moment after it closes, so the next refusal may mean nothing.
-    just_freed: bool = False
+    # sshd frees a session a moment after it closes. A refusal counts only once a round trip
+    # has settled every close.
+    closes: int = 0
+    settled_closes: int = 0
 
 
 class SshLink:
@@ -72,6 +74,8 @@ class SshLink:
             ssh = await self._dialer.connect(target, self._node.host_key, self._approve)
         except NodeUnreachable as failure:
             raise NodeUnreachable(replace(failure.findings[0], node=self._node.name)) from None
+        if ssh.is_closed():
+            raise _connection_lost(self._node.name, None)
         self._connections.append(_Connection(ssh))
 
     def _approve(self, fingerprint: str) -> bool:
@@ -92,7 +96,8 @@ class SshLink:
     async def _start_on(self, connection: _Connection, session: "_Session") -> bool:
         def release() -> None:
             connection.sessions.discard(session)
-            connection.full, connection.just_freed = False, True
+            connection.full = False
+            connection.closes += 1
             self._slot_freed.set()
 
         def admit() -> _Session:
@@ -100,7 +105,7 @@ class SshLink:
             session.release = release
             return session
 
-        doubtful, connection.just_freed = connection.just_freed, False
+        closes, settled_closes = connection.closes, connection.settled_closes
         try:
             await session.open(connection.ssh, admit)
         except (asyncssh.Error, OSError) as cause:
@@ -108,7 +113,8 @@ class SshLink:
                 raise _connection_lost(self._node.name, cause) from None
             if cause.code == asyncssh.OPEN_REQUEST_SESSION_FAILED:
                 raise _session_refused(self._node.name) from None
-            if not doubtful and not connection.just_freed:
+            connection.settled_closes = closes
+            if settled_closes == connection.closes:
                 if not connection.sessions:
                     raise _session_refused(self._node.name) from None
                 connection.full = True
@@ -209,10 +215,6 @@ class _Session(Process, asyncssh.SSHClientSession[bytes]):
             self._channel.resume_reading()
         else:
             self._channel.pause_reading()
-
-    def terminate(self) -> None:
-        with contextlib.suppress(OSError):
-            self._channel.terminate()
 
     def hang_up(self) -> None:
         self._hung_up = True
