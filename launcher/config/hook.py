@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, GetJsonSchemaHandler, model_validator
 
 from launcher.config.values import Amount, AnyCase, ShellText, Table
 
@@ -23,7 +23,11 @@ class Hook(Table):
         return {"command": value} if isinstance(value, str) else value
 
 
-# The validator changes nothing: it tells the JSON Schema that a string is enough.
-Hooks = tuple[
-    Annotated[Hook, BeforeValidator(lambda hook: hook, json_schema_input_type=str | Hook)], ...
-]
+class _OrText:
+    """Tells the JSON Schema that a string is enough."""
+
+    def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        return {"anyOf": [{"type": "string"}, handler(schema)]}
+
+
+Hooks = tuple[Annotated[Hook, _OrText()], ...]
