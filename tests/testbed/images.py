@@ -1,6 +1,8 @@
 """Docker images for the nodes. Each is built once, into a data root that nodes link to."""
 
+import contextlib
 import inspect
+import os
 import re
 import shutil
 import subprocess
@@ -16,12 +18,13 @@ from .sandbox import Sandbox
 
 STANDIN_NO_ENTRYPOINT = "standin:no-entrypoint"
 STANDIN_WRAPPER = "standin:wrapper"
+DEFAULT_PATH = f"ENV PATH={debian.PATH}"
 VLLM_SERVE = 'ENTRYPOINT ["vllm", "serve"]'
 
 WRAPPER = '#!/bin/sh\nexport STANDIN_WRAPPED=1\nexec "$@"\n'
 # Without this file, Ray's head asks for cloud metadata. HOME may be a mount, so it is made late.
 RAY_COMMAND = """#!/bin/sh
-[ -e ~/ray_bootstrap_config.yaml ] || echo '{}' >~/ray_bootstrap_config.yaml || exit
+case " $* " in *" start "*) echo '{}' >~/ray_bootstrap_config.yaml || exit ;; esac
 exec python3 -c 'import sys; from ray.scripts.scripts import main; sys.exit(main())' "$@"
 """
 RAY_QUIET = "ENV RAY_USAGE_STATS_ENABLED=0 RAY_DISABLE_IMPORT_WARNING=1"
@@ -46,25 +49,51 @@ class Image:
     def _import(self, trees, store):
         merge = 'mount -t overlay -o "lowerdir=$1" overlay "$0" && tar -c -C "$0" .'
         archive = ["unshare", "--mount", "sh", "-c", merge, store, ":".join(map(str, trees[::-1]))]
-        sandbox = Sandbox("import")
-        try:
-            machine = Machine(sandbox, "builder")
-            machine.make_disk()
-            machine.power_on()
-            machine.start_docker()
+        with _builder(store) as machine:
             for tag, instructions in self.tags.items():
-                changes = [
-                    f"--change={line}" for line in (f"ENV PATH={debian.PATH}", *instructions)
-                ]
+                changes = [f"--change={line}" for line in (DEFAULT_PATH, *instructions)]
                 with subprocess.Popen(archive, stdout=subprocess.PIPE) as tar:
                     check(*machine.enter("docker", "import", *changes, "-", tag), stdin=tar.stdout)
                 if tar.returncode:
                     raise RuntimeError(f"tar could not read {trees}")
-            machine.power_off()
-            for part in ("image", "overlay2"):
-                (machine.dir / "docker" / part).rename(store / part)
-        finally:
-            sandbox.close()
+
+
+@dataclass(frozen=True)
+class PublishedImage:
+    """An image from a registry. Nodes have no route out, so skopeo fetches it for them."""
+
+    reference: str
+
+    def __str__(self):
+        return self.reference
+
+    def store(self):
+        return cached("image-published", self.reference, self._fetch)
+
+    def _fetch(self, store):
+        root = debian.with_packages("debian-skopeo", "ca-certificates skopeo")
+        script = """
+            mount --bind /etc/resolv.conf "$0/etc/resolv.conf" && mount --bind "$1" "$0/var/tmp" &&
+            chroot "$0" skopeo copy "docker://$2" "docker-archive:/var/tmp/image.tar:$2"
+        """
+        check("unshare", "--mount", "sh", "-c", script, root, store, self.reference)
+        with _builder(store) as machine, (store / "image.tar").open("rb") as archive:
+            check(*machine.enter("docker", "load"), stdin=archive)
+        (store / "image.tar").unlink()
+
+
+@contextlib.contextmanager
+def _builder(store):
+    """A Docker engine whose images end up in `store`."""
+    with contextlib.closing(Sandbox("builder")) as sandbox:
+        machine = Machine(sandbox, "builder")
+        machine.make_disk()
+        machine.power_on()
+        machine.start_docker()
+        yield machine
+        machine.power_off()
+        for part in ("image", "overlay2"):
+            (machine.dir / "docker" / part).rename(store / part)
 
 
 def files(name, contents):
@@ -165,5 +194,9 @@ ROUTERS = Image(
     ),
 )
 HUB = Image({"standin-hub:latest": [VLLM_SERVE]}, lambda: _standin_with(layers.hub_client()))
-VLLM = Image({f"vllm-cpu:{layers.VLLM_VERSION}": [VLLM_SERVE]}, _vllm)
+VLLM = (
+    PublishedImage(reference)
+    if (reference := os.environ.get("TESTBED_VLLM_IMAGE"))
+    else Image({f"vllm-cpu:{layers.VLLM_VERSION}": [VLLM_SERVE]}, _vllm)
+)
 SGLANG = Image({f"sglang-cpu:{layers.SGLANG_VERSION}": []}, _sglang)
