@@ -35,7 +35,7 @@ class Mode(enum.Enum):
 
 def request(command: Command, mode: Mode, marker: str) -> bytes:
     """All that BOOTSTRAP's stdin needs to start the command."""
-    mark = f"printf {marker}; printf {marker} >&2"
+    mark = f"printf {marker} && printf {marker} >&2"
     start = _exec(command)
     if mode is Mode.UNTETHERED:
         body = start
@@ -50,7 +50,9 @@ def request(command: Command, mode: Mode, marker: str) -> bytes:
         else:
             watched = f"{watch} ({start}) </dev/null 3<&-"
         # The second mark ends the output, which a child left in the background may hold open.
-        body = f"exec 3<&0; {watched}; set -- $?; {mark}; exit $1"
+        # If nobody reads it, the command may have died of SIGPIPE before the watcher woke.
+        finish = f"set -- $?; trap '' PIPE; {mark} || {_END_ALL}; exit $1"
+        body = f"exec 3<&0; {watched}; {finish}"
     return f'printf " $$" >&2; {mark}; {body}\n'.encode(errors="surrogateescape") + command.stdin
 
 

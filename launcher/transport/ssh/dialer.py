@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import math
 import random
 import time
 from collections.abc import Callable, Coroutine
@@ -28,6 +27,7 @@ T = TypeVar("T")
 _HANDSHAKES_AT_ONCE = 64
 _TICK = 0.25
 _SLOW_HANDSHAKE = 3
+_LOGIN_TIMEOUT = 30  # an agent may wait for a touch, or the server for its user directory
 # sshd drops newcomers beyond MaxStartups before it has said a word.
 _RETRY_DELAYS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.0, 1.0)
 _FAILURES = (OSError, ValueError, asyncssh.Error, asyncio.TimeoutError)
@@ -116,11 +116,13 @@ class Dialer:
             await turn.enter_async_context(self._gate)
             handshake = asyncio.create_task(attempt.handshake(tunnel))
             try:
-                for tick in range(math.ceil(attempt.target.timeout / _TICK)):
+                waited = 0.0
+                while waited < attempt.time_limit:
                     await asyncio.wait([handshake], timeout=_TICK)
+                    waited += _TICK
                     if handshake.done():
                         return handshake.result()
-                    if not attempt.answered or tick * _TICK > _SLOW_HANDSHAKE:
+                    if not attempt.answered or waited > _SLOW_HANDSHAKE:
                         await turn.aclose()  # a dead host must not keep the others waiting
                 raise asyncio.TimeoutError
             finally:
@@ -134,6 +136,7 @@ class _Attempt(asyncssh.SSHClient):
     def __init__(self, target: Target, check: HostKeyCheck, login: Login) -> None:
         self.target = target
         self.answered = False
+        self.time_limit = target.timeout
         self._check = check
         self._login = login
         self._keys = login.keys()
@@ -144,6 +147,7 @@ class _Attempt(asyncssh.SSHClient):
     async def handshake(self, tunnel: SSHClientConnection | None) -> SSHClientConnection:
         target = self.target
         self._proxy = Proxy(target.proxy_command) if target.proxy_command else None
+        certified = any("-cert-" in name for name in self._check.algorithms)
         revoked = [
             f"{entry.key_type} ".encode() + base64.b64encode(entry.key)
             for entry in self._check.revoked
@@ -161,7 +165,7 @@ class _Attempt(asyncssh.SSHClient):
                 client_factory=lambda: self,
                 # With nothing trusted here, every key goes to the validate_ methods. A bare
                 # revoked key must too, so that it is named.
-                known_hosts=([], [], revoked if "-cert-" in self._check.algorithms[0] else []),
+                known_hosts=([], [], revoked if certified else []),
                 server_host_key_algs=self._check.algorithms,
                 x509_trusted_certs=None,
                 kex_algs=algorithms.key_exchanges(target.kex_algorithms),
@@ -188,7 +192,7 @@ class _Attempt(asyncssh.SSHClient):
             return failures.login_failure(self.target, self._login, self._other_methods, str(cause))
         if self._proxy and isinstance(cause, (asyncssh.ConnectionLost, ConnectionError)):
             return failures.proxy_failure(self.target, self._proxy_said)
-        return failures.network_failure(self.target, cause, answered=self.answered)
+        return failures.network_failure(self.target, cause, self.time_limit, answered=self.answered)
 
     def connection_made(self, conn: SSHClientConnection) -> None:
         self.answered = True
@@ -204,6 +208,7 @@ class _Attempt(asyncssh.SSHClient):
         return self._check.trusts_authority(key.public_data)
 
     async def public_key_auth_requested(self) -> list[asyncssh.SSHKeyPair] | None:
+        self.time_limit = max(self.time_limit, _LOGIN_TIMEOUT)
         pair = await anext(self._keys, None)
         return [pair] if pair else None
 

@@ -12,7 +12,7 @@ from launcher.transport.ssh.identities import Login
 from launcher.transport.ssh_config import Target
 
 
-def network_failure(target: Target, cause: Exception, *, answered: bool) -> Finding:
+def network_failure(target: Target, cause: Exception, limit: float, *, answered: bool) -> Finding:
     place = f"{target} (through {target.jump.alias})" if target.jump else str(target)
     # A jump host reports the error of its own connect() as text.
     relayed = cause.reason.lower() if isinstance(cause, asyncssh.ChannelOpenError) else ""
@@ -42,7 +42,7 @@ def network_failure(target: Target, cause: Exception, *, answered: bool) -> Find
         )
         return error(
             "ssh-timeout",
-            f"{place} {what} within {target.timeout:g} s",
+            f"{place} {what} within {limit:g} s",
             "check that the host is up and that no firewall drops SSH; "
             "for a slow host, raise ConnectTimeout in ssh_config",
         )
