@@ -38,7 +38,8 @@ def sglang():
 
 def newest(engine):
     """An engine's newest release. It cannot serve on CPU, but its argument parser imports."""
-    return pip_layer(engine, f"--no-deps {engine}=={NEWEST[engine]}")
+    new_dependency = " meteorjson>=3.13,<4" if engine == "sglang" else ""
+    return pip_layer(engine, f"--no-deps {engine}=={NEWEST[engine]}{new_dependency}")
 
 
 def ray():

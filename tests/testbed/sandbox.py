@@ -1,5 +1,6 @@
 """Processes and files that end with their owner, even when the owner is killed."""
 
+import contextlib
 import fcntl
 import json
 import os
@@ -24,8 +25,9 @@ class Sandbox:
 
     def __init__(self, name):
         RUNS.mkdir(parents=True, exist_ok=True)
+        _sweep_abandoned()
         self.dir = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=RUNS))
-        self.cgroup = f"launcher-testbed-{self.dir.name}"
+        self.cgroup = _cgroup(self.dir)
         self._lock = os.open(self.dir, os.O_RDONLY)
         fcntl.flock(self._lock, fcntl.LOCK_SH)
         self._lifeline, self._hold = os.pipe()
@@ -66,6 +68,19 @@ class Sandbox:
                 process.wait(120)
 
 
+def _cgroup(directory):
+    return f"launcher-testbed-{directory.name}"
+
+
+def _sweep_abandoned():
+    """A power cut kills the janitors too. A young directory may not be locked yet."""
+    for directory in RUNS.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - directory.stat().st_mtime > 3600:
+                sweep = ["sh", SCRIPTS / "sweep", directory, _cgroup(directory)]
+                run(["flock", "--nonblock", directory, *sweep])
+
+
 def _detached(argv, **options):
     nowhere = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     return subprocess.Popen(argv, start_new_session=True, cwd="/", **nowhere, **options)
@@ -102,7 +117,7 @@ def run(argv, *, check=False, input="", timeout=120):
     stdout, stderr = (raw.decode(errors="replace") for raw in (done.stdout, done.stderr))
     result = Result(done.returncode, stdout, stderr, time.monotonic() - started)
     if check and result.code:
-        raise RuntimeError(f"{argv}: {result}")
+        raise RuntimeError(f"{' '.join(argv)[-400:]}: {result}")
     return result
 
 

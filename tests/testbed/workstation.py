@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from threading import current_thread, main_thread
 
 from . import debian
 from .cache import check, write
@@ -65,9 +66,19 @@ class Operator:
         """A `Popen` of the command itself, so signals reach it. It is killed on `reset`."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         defaults = {**pipes, "text": True, "errors": "replace", "start_new_session": True}
-        process = subprocess.Popen(self.enter(command, env, on), **(defaults | options))
+        # The kernel sends that signal when the starting thread ends, even if the process goes on.
+        ends_with_us = ["setpriv", "--pdeathsig=KILL"] * (current_thread() is main_thread())
+        process = subprocess.Popen(
+            ends_with_us + self.enter(command, env, on), **defaults | options
+        )
         self._started.append(process)
         return process
+
+    def add_round_trip(self, seconds):
+        """Make every round trip to a node that much longer, until `reset`."""
+        relay = self.start([sys.executable, "-I", SCRIPTS / "delay.py", seconds])
+        if not relay.stdout.readline():
+            raise RuntimeError(relay.stderr.read())
 
     def end_started(self):
         while self._started:

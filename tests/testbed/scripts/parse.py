@@ -13,7 +13,10 @@ def vllm():
 
     # A CUDA build finds no device here, and the parser asks the platform for its defaults.
     vllm.platforms.current_platform = CpuPlatform()
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser
+    try:
+        from vllm.entrypoints.common.cli_args import make_arg_parser
+    except ImportError:  # where the release that runs on CPU has it
+        from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser(prog="vllm")
