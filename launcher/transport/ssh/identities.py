@@ -39,7 +39,7 @@ class KeyFile:
     def unlock(self) -> SSHKey | None:
         ask, self._ask_secret = self._ask_secret, None
         for _ in range(_PASSPHRASE_TRIES):
-            if not ask or not (passphrase := ask(f"Passphrase for {self.path}")):
+            if not ask or not (passphrase := ask(f"Passphrase for {self.path}: ")):
                 break
             with contextlib.suppress(OSError, ValueError):
                 self.private = self._read(passphrase)
