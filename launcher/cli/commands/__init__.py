@@ -1,0 +1,1 @@
+"""One module for each command. They import their work when called, so that --help is quick."""

@@ -1,0 +1,56 @@
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import ClusterOption, JsonOption, NodeOption
+
+if TYPE_CHECKING:
+    from launcher.cli.terminal import Terminal
+    from launcher.operations.context import Context
+
+
+def execute(
+    invocation: typer.Context,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[-- COMMAND]", help="Joined with spaces, and run by sh."),
+    ] = None,
+    alias: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A command from [exec_aliases].")
+    ] = None,
+    inside: Annotated[
+        str | None, typer.Option("--in", metavar="NAME", help="In this deployment's containers.")
+    ] = None,
+    cluster: ClusterOption = None,
+    node: NodeOption = None,
+    timeout: Annotated[
+        float | None, typer.Option(min=0.1, metavar="SECONDS", help="End it after this long.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Run a command on every node at once.
+
+    Example: launcher exec -- nvidia-smi -L
+    """
+    from launcher.cli.running import bad_usage, run
+    from launcher.cli.views.output import show_outcomes
+    from launcher.operations import execute as operation
+
+    async def work(context: "Context", terminal: "Terminal") -> int:
+        if bool(alias) == bool(words):
+            raise bad_usage(
+                "exec needs either --alias or a command", "try: launcher exec -- uptime"
+            )
+        text = operation.alias_text(context, alias) if alias else " ".join(words or ())
+        errand = operation.Errand(text, cluster, node or (), inside, timeout)
+        show = (lambda batch: None) if as_json else partial(show_outcomes, terminal)
+        outcomes = await operation.execute(context, errand, show)
+        terminal.report(outcome.finding for outcome in outcomes if outcome.finding)
+        if as_json:
+            keys = ("node", "exit_code", "stdout", "stderr")
+            results = [{key: getattr(outcome, key) for key in keys} for outcome in outcomes]
+            terminal.json({"results": results, "findings": terminal.findings_as_json()})
+        return max((outcome.exit_code for outcome in outcomes), default=0)
+
+    run(invocation, as_json, work)

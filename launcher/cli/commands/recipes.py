@@ -1,0 +1,58 @@
+from typing import Annotated
+
+import typer
+
+from launcher.cli.options import JsonOption, SetOption
+from launcher.cli.text import table
+
+
+def recipes(invocation: typer.Context, as_json: JsonOption = False) -> None:
+    """List the recipes and their variants.
+
+    Example: launcher recipes
+    """
+    from launcher.cli.running import inventory_of, reporting
+    from launcher.operations.recipes import review_recipes
+
+    with reporting(invocation, as_json) as terminal:
+        reviews = review_recipes(inventory_of(invocation), ())
+        if as_json:
+            keys = ("name", "path", "title", "engine", "model", "variants", "valid")
+            terminal.json({"recipes": [{key: getattr(r, key) for key in keys} for r in reviews]})
+            return
+        rows = [("RECIPE", "ENGINE", "MODEL")]
+        for review in reviews:
+            model = review.model or "" if review.valid else "has errors: see `launcher validate`"
+            rows.append((review.name, review.engine or "", model))
+            rows += [(f"{review.name}:{variant}", "", "") for variant in review.variants[1:]]
+        terminal.result(table(rows))
+
+
+def validate(
+    invocation: typer.Context,
+    references: Annotated[
+        list[str] | None, typer.Argument(metavar="[RECIPE]...", help="Without any: all of them.")
+    ] = None,
+    settings: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check cluster.toml and recipes, with every variant. Connects to nothing.
+
+    Example: launcher validate qwen3-0.6b
+    """
+    from launcher.cli.running import inventory_of, reporting
+    from launcher.errors import BadInput
+    from launcher.operations.recipes import review_recipes
+
+    with reporting(invocation, as_json) as terminal:
+        inventory = inventory_of(invocation)
+        reviews = review_recipes(inventory, references or (), settings or ())
+        terminal.report(finding for review in reviews for finding in review.findings)
+        if as_json:
+            terminal.json({"findings": terminal.findings_as_json()})
+        else:
+            valid = [str(inventory.path)] if inventory.path else []
+            for name in valid + [review.name for review in reviews if review.valid]:
+                terminal.result(f"ok  {name}")
+        if not all(review.valid for review in reviews):
+            raise typer.Exit(BadInput.exit_code)

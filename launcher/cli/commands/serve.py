@@ -1,0 +1,75 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import ClusterOption, JsonOption, NodeOption, RecipeArgument, SetOption
+
+if TYPE_CHECKING:
+    from launcher.cli.terminal import Terminal
+    from launcher.operations.context import Context
+
+
+def serve(
+    invocation: typer.Context,
+    recipe: RecipeArgument,
+    engine_args: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- ENGINE_ARGS]", help="Added to the recipe's.")
+    ] = None,
+    cluster: ClusterOption = None,
+    node: NodeOption = None,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The deployment's name, if not the folder's."),
+    ] = None,
+    settings: SetOption = None,
+    timeout: Annotated[
+        float,
+        typer.Option(min=1, metavar="SECONDS", help="Give up after this long without progress."),
+    ] = 900,
+    no_wait: Annotated[
+        bool, typer.Option("--no-wait", help="Return once the containers have started.")
+    ] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Show the logs while it starts, and afterwards.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Start despite failed checks.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the commands, and change nothing.")
+    ] = False,
+    no_probe: Annotated[
+        bool, typer.Option("--no-probe", help="With --dry-run: connect to nothing.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Start a recipe, and print its URL once it has produced a token.
+
+    Example: launcher serve qwen3-0.6b --set port=8080 -- --max-model-len 8192
+    """
+    from launcher.cli import serving
+    from launcher.cli.running import bad_usage, run
+    from launcher.config.load import load_recipe
+    from launcher.operations.credentials import load_secrets
+    from launcher.operations.preparation import Request
+    from launcher.planning.intent import read_intent
+
+    async def work(context: "Context", terminal: "Terminal") -> int | None:
+        if no_probe and not dry_run:
+            raise bad_usage("--no-probe only goes with --dry-run", "add --dry-run")
+        loaded = load_recipe(recipe, context.inventory, settings or (), engine_args or ())
+        intent = read_intent(loaded, name)
+        request = Request(
+            intent,
+            load_secrets(intent),
+            cluster,
+            node or (),
+            force=force,
+            wait=not no_wait,
+            patience=timeout,
+            show_logs=follow,
+        )
+        if dry_run:
+            return await serving.show_dry_run(context, terminal, request, probe=not no_probe)
+        await serving.serve_and_show(context, terminal, request)
+        return None
+
+    run(invocation, as_json, work)

@@ -1,0 +1,47 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import ClusterOption, JsonOption
+
+if TYPE_CHECKING:
+    from launcher.cli.terminal import Terminal
+    from launcher.operations.context import Context
+
+
+def status(
+    invocation: typer.Context,
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="One deployment, in detail.")
+    ] = None,
+    cluster: ClusterOption = None,
+    timeout: Annotated[
+        float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for a token.")
+    ] = 10,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what runs, and ask each deployment for a token.
+
+    Example: launcher status qwen3-0.6b --json
+    """
+    from launcher.cli.running import run
+    from launcher.cli.views import deployment as view
+    from launcher.errors import errors_in
+    from launcher.operations import status as operation
+
+    async def work(context: "Context", terminal: "Terminal") -> int:
+        report = await operation.status(context, name, cluster, timeout)
+        deployments = report.deployments
+        if deployments and not as_json:
+            terminal.result(view.deployments_table(deployments))
+            if name and deployments[0].containers:
+                terminal.result("\n" + view.containers_table(deployments[0]))
+        elif not deployments and not report.findings:
+            terminal.say("nothing is running")
+        terminal.report([*(d.finding for d in deployments if d.finding), *report.findings])
+        if as_json:
+            listed = list(map(view.deployment_as_json, deployments))
+            terminal.json({"deployments": listed, "findings": terminal.findings_as_json()})
+        return int(any(d.state != "ready" for d in deployments) or bool(errors_in(report.findings)))
+
+    run(invocation, as_json, work)

@@ -1,0 +1,48 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import ClusterOption, JsonOption
+
+if TYPE_CHECKING:
+    from launcher.cli.terminal import Terminal
+    from launcher.operations.context import Context
+
+
+def stop(
+    invocation: typer.Context,
+    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The deployment.")] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Every deployment on the cluster.")
+    ] = False,
+    cluster: ClusterOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Remove a deployment's containers, and confirm that they are gone.
+
+    Example: launcher stop qwen3-0.6b
+    """
+    from launcher.cli.running import bad_usage, run
+    from launcher.errors import errors_in
+    from launcher.operations import stop as operation
+
+    async def work(context: "Context", terminal: "Terminal") -> int:
+        if everything == bool(name):
+            raise bad_usage(
+                "stop needs either a name or --all", "`launcher status` lists the names"
+            )
+        stopped = await (
+            operation.stop(context, name, cluster) if name else operation.stop_all(context, cluster)
+        )
+        terminal.report(stopped.findings)
+        failed = bool(errors_in(stopped.findings))
+        if as_json:
+            names = [] if failed else stopped.names
+            terminal.json({"stopped": names, "findings": terminal.findings_as_json()})
+        elif stopped.names:
+            terminal.result(f"stopped {', '.join(stopped.names)}" + " on the other nodes" * failed)
+        elif not failed:
+            terminal.say(f"{name} is not running" if name else "nothing is running")
+        return int(failed)
+
+    run(invocation, as_json, work)

@@ -1,0 +1,84 @@
+"""The `launcher` command."""
+
+import io
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from launcher.cli.commands import chat, execute, logs, recipes, serve, status, stop
+from launcher.cli.options import Globals
+
+app = typer.Typer(
+    help="Serve LLMs with vLLM or SGLang across GPU nodes that offer only SSH and Docker.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
+app.command("serve")(serve.serve)
+app.command("status")(status.status)
+app.command("logs")(logs.logs)
+app.command("chat")(chat.chat)
+app.command("stop")(stop.stop)
+app.command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)
+app.command("recipes")(recipes.recipes)
+app.command("validate")(recipes.validate)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"launcher {version('launcher')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _globals(
+    context: typer.Context,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The cluster.toml to use.")
+    ] = None,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Log each command, and show tracebacks.")
+    ] = False,
+    _version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    context.obj = Globals(config, verbose)
+
+
+def with_globals_first(words: list[str]) -> list[str]:
+    """--config and --verbose may follow the command too."""
+    first, rest, remaining = [], [], iter(words)
+    for word in remaining:
+        if word == "--":
+            rest += [word, *remaining]
+        elif word == "--verbose" or word.startswith("--config="):
+            first.append(word)
+        elif word == "--config":
+            if (value := next(remaining, None)) is None:
+                return [word]
+            first += [word, value]
+        else:
+            rest.append(word)
+    return first + rest
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        try:
+            app(with_globals_first(sys.argv[1:]), prog_name="launcher")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader has what it wanted. Python would complain of the rest when it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,131 @@
+"""What surrounds every command: the files, the connections, interrupts and exit codes."""
+
+import asyncio
+import contextlib
+import getpass
+import logging
+import signal
+import sys
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NoReturn
+
+import structlog
+import typer
+
+from launcher.cli.options import Globals
+from launcher.cli.terminal import Terminal
+from launcher.config.cluster import Node
+from launcher.config.load import load_inventory
+from launcher.config.loaded import Inventory
+from launcher.errors import BadInput, LauncherError, error
+from launcher.operations.context import Context
+from launcher.transport.fleet import Fleet
+
+INTERRUPTED = 130
+
+Work = Callable[[Context, Terminal], Awaitable[int | None]]
+
+
+@contextlib.contextmanager
+def reporting(invocation: typer.Context, as_json: bool) -> Iterator[Terminal]:
+    """Turns whatever goes wrong into a message and an exit code."""
+    options: Globals = invocation.obj
+    terminal = Terminal(as_json)
+    _configure_logging(options.verbose)
+    try:
+        yield terminal
+    except (typer.Exit, typer.Abort):
+        raise
+    except BrokenPipeError:
+        raise typer.Exit from None
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        raise typer.Exit(INTERRUPTED) from None
+    except Exception as problem:
+        terminal.close()
+        if options.verbose:
+            traceback.print_exc()
+        failure = problem if isinstance(problem, LauncherError) else _unexpected(problem)
+        terminal.report(failure.findings)
+        if as_json:
+            terminal.json({"findings": terminal.findings_as_json()})
+        raise typer.Exit(failure.exit_code) from None
+    finally:
+        terminal.close()
+
+
+def inventory_of(invocation: typer.Context) -> Inventory:
+    return load_inventory(invocation.obj.config)
+
+
+def run(
+    invocation: typer.Context,
+    as_json: bool,
+    work: Work,
+    *,
+    inventory: Inventory | None = None,
+    approve_key: Callable[[Node, str], bool] | None = None,
+) -> NoReturn:
+    """Runs a command that talks to nodes. What `work` returns is the exit code."""
+
+    async def connected(terminal: Terminal) -> int | None:
+        files = inventory or inventory_of(invocation)
+        _cancel_on_signals()
+        async with Fleet(_ask_secret if sys.stdin.isatty() else None, approve_key) as fleet:
+            return await work(Context(files, fleet, terminal.emit), terminal)
+
+    with reporting(invocation, as_json) as terminal:
+        exit_code = asyncio.run(connected(terminal))
+    raise typer.Exit(exit_code or 0)
+
+
+def bad_usage(message: str, fix: str) -> BadInput:
+    return BadInput(error("bad-usage", message, fix))
+
+
+@contextlib.contextmanager
+def at_the_keyboard() -> Iterator[None]:
+    """While a prompt holds up the event loop, Ctrl-C must end the prompt."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
+def _ask_secret(prompt: str) -> str:
+    with at_the_keyboard():
+        return getpass.getpass(prompt)
+
+
+def _cancel_on_signals() -> None:
+    """The first signal lets the command undo its work. Another cuts that short too."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if task and not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):
+            loop.add_signal_handler(number, task.cancel)
+
+
+def _unexpected(problem: Exception) -> LauncherError:
+    return LauncherError(
+        error(
+            "internal-error",
+            f"the launcher itself failed: {type(problem).__name__}: {problem}",
+            "run it again with --verbose, and report the traceback",
+        )
+    )
+
+
+def _configure_logging(verbose: bool) -> None:
+    if not verbose:
+        logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+    structlog.configure(
+        processors=[
+            structlog.processors.TimeStamper("%H:%M:%S.%f", utc=False),
+            structlog.processors.KeyValueRenderer(key_order=["timestamp", "event"]),
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(
+            logging.DEBUG if verbose else logging.CRITICAL
+        ),
+        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
+    )

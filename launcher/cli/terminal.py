@@ -1,0 +1,129 @@
+"""Results go to stdout. The launcher's own messages go to stderr, live where that is a terminal."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from launcher.cli.text import duration, plain
+from launcher.errors import Finding
+from launcher.operations.events import Difference, Event, Output, Progress, Step
+from launcher.planning.hostlist import fold
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+    from launcher.cli.board import Board
+
+_LABELS = {
+    "error": ("error", "bold red"),
+    "warning": ("warning", "yellow"),
+    "info": ("note", "dim"),
+}
+
+
+def finding_as_json(finding: Finding) -> dict[str, Any]:
+    keys = ("severity", "code", "node", "message", "fix", "where", "evidence")
+    return {key: getattr(finding, key) for key in keys}
+
+
+class Terminal:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self.findings: dict[Finding, None] = {}  # all that were shown, each once
+        self._began = time.monotonic()
+        self._board: Board | None = None
+        self._live = sys.stderr.isatty()
+
+    def emit(self, event: Event) -> None:
+        match event:
+            case Finding():
+                self.report([event])
+            case Step(text):
+                self.say(text)
+            case Progress():
+                self._show_progress(event)
+            case Difference(lines):
+                for line in lines:
+                    self._write(("  " + line, "red" if line.startswith("-") else "green"))
+            case Output(source, text):
+                self._write((f"  {source} | ", "dim"), (text, ""))
+
+    def say(self, text: str, style: str = "") -> None:
+        self._write((text, style))
+
+    def report(self, findings: Iterable[Finding]) -> None:
+        """The same finding on several nodes is shown once, under their range."""
+        nodes: dict[Finding, list[str]] = {}
+        for finding in findings:
+            if finding not in self.findings:
+                self.findings[finding] = None
+                nodes.setdefault(replace(finding, node=None), []).extend(
+                    filter(None, [finding.node])
+                )
+        for finding, names in nodes.items():
+            if finding.severity == "error":
+                self.close()
+            self._show_finding(finding, fold(names))
+
+    def result(self, text: str) -> None:
+        self.close()
+        print(plain(text), flush=True)
+
+    def json(self, document: Any) -> None:
+        self.close()
+        print(json.dumps(document, indent=2), flush=True)
+
+    def findings_as_json(self) -> list[dict[str, Any]]:
+        """Errors first."""
+        ordered = sorted(self.findings, key=lambda finding: list(_LABELS).index(finding.severity))
+        return list(map(finding_as_json, ordered))
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+            self._board = None
+
+    def _show_finding(self, finding: Finding, nodes: str) -> None:
+        label, style = _LABELS[finding.severity]
+        place = finding.where or ("" if f" on {nodes} " in finding.message else nodes)
+        code = "" if finding.severity == "info" else f" [{finding.code}]"
+        message = f"{place}: {finding.message}" if place else finding.message
+        self._write((f"{label}: ", style), (message, ""), (code, "dim"))
+        for line in finding.evidence:
+            self._write((f"  {nodes} | " if nodes else "  | ", "dim"), (line, ""))
+        if finding.fix:
+            self._write(("  fix: ", "cyan"), (finding.fix, ""))
+
+    def _show_progress(self, progress: Progress) -> None:
+        if not self._live:
+            elapsed = duration(time.monotonic() - self._began)
+            self.say(f"[{elapsed}] {progress.subject}: {progress.state}")
+            return
+        from launcher.cli.board import Board
+
+        self._board = self._board or Board(self._console)
+        self._board.update(progress)
+        if self._board.finished:
+            self.close()
+
+    @cached_property
+    def _console(self) -> "Console":
+        from rich.console import Console
+
+        return Console(stderr=True, highlight=False)
+
+    def _write(self, *parts: tuple[str, str]) -> None:
+        # A closed terminal must not stop a rollback.
+        with contextlib.suppress(OSError):
+            if self._live:
+                from rich.text import Text
+
+                styled = Text.assemble(*((plain(text), style) for text, style in parts))
+                self._console.print(styled, soft_wrap=True)
+            else:
+                print("".join(plain(text) for text, _ in parts), file=sys.stderr, flush=True)

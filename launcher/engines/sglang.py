@@ -1,0 +1,121 @@
+"""SGLang."""
+
+from types import MappingProxyType
+
+from launcher.engines.engine import (
+    API_KEY,
+    Engine,
+    Invocation,
+    Rank,
+    Requirement,
+    Role,
+    Sizes,
+    host_and_port,
+    tls_flags,
+)
+from launcher.engines.flags import has_flag
+
+# Attention DP derives its ports from the rendezvous port, up to 13 above it.
+BOOTSTRAP_OFFSET = 14
+
+# SGLang reads a key from no variable, so it gets a private configuration file.
+_KEY_FILE = "/tmp/launcher-private/sglang.yaml"
+_WRITE_KEY_FILE = f"""\
+(umask 077; mkdir -p "${{0%/*}}"
+printf "api-key: '%s'\\n" "$(printf %s "${API_KEY}" | sed "s/'/''/g")" >"$0") && exec "$@"
+"""
+_APPEND_KEY_FLAG = f'exec "$@" "--api-key=${API_KEY}"'
+
+_TRANSFER_LIBRARY = Requirement(
+    "Mooncake or NIXL, which move the KV cache from prefill to decode",
+    "python3 -c 'import mooncake' || python3 -c 'import nixl'",
+    "add `pip install mooncake-transfer-engine` or `pip install nixl` to the image",
+)
+
+
+class Sglang(Engine):
+    name = "sglang"
+    title = "SGLang"
+    default_image = "lmsysorg/sglang:v1.0.1"
+    usual_port = 30000
+    program = ("python3", "-m", "sglang.launch_server")
+    workers_bind_port = True
+    adopted_flags = MappingProxyType(
+        {
+            "--tp-size": "tensor_parallel_size",
+            "--tensor-parallel-size": "tensor_parallel_size",
+            "--pp-size": "pipeline_parallel_size",
+            "--pipeline-parallel-size": "pipeline_parallel_size",
+            "--dp-size": "data_parallel_size",
+            "--data-parallel-size": "data_parallel_size",
+            "--model-path": "model",
+            "--model": "model",
+            "--revision": "revision",
+            "--host": "host",
+            "--port": "port",
+        }
+    )
+    reserved_flags = frozenset(
+        {"--nnodes", "--node-rank", "--dist-init-addr", "--nccl-init-addr"}
+        | {"--headless", "--master-addr", "--master-port"}
+    )
+
+    def invocation(self, rank: Rank) -> Invocation:
+        argv = [*(rank.entrypoint or self.program)]
+        argv += ["--model-path", rank.model] if rank.model else []
+        argv += rank.args
+        argv += ["--revision", rank.revision] if rank.revision else []
+        argv += _layout_flags(rank) + _disaggregation_flags(rank)
+        prelude: tuple[str, ...] = ()
+        if rank.api_key and key_needs_argv(rank.args):
+            prelude = ("sh", "-c", _APPEND_KEY_FLAG, "sglang")
+        elif rank.api_key:
+            prelude = ("sh", "-c", _WRITE_KEY_FILE, _KEY_FILE)
+            argv += ["--config", _KEY_FILE]
+        argv += [*tls_flags(rank), "--host", _listening_host(rank), "--port", str(rank.port)]
+        return Invocation(tuple(argv), {"SGLANG_HOST_IP": rank.address}, prelude)
+
+    def private_ports(self, sizes: Sizes) -> int:
+        return BOOTSTRAP_OFFSET + 1
+
+    def why_not_across(self, sizes: Sizes, nodes: int) -> str | None:
+        if nodes > 1 and sizes.data > 1 and not sizes.data_inside_tensor:
+            return "SGLang's data parallelism stays on one node (replicas do not)"
+        return None
+
+    def requirements(self, role: Role, backend: str | None) -> tuple[Requirement, ...]:
+        return (_TRANSFER_LIBRARY,) if role != "engine" else ()
+
+
+def key_needs_argv(args: tuple[str, ...]) -> bool:
+    """SGLang takes one configuration file, and the recipe may have used it."""
+    return has_flag(args, "--config")
+
+
+def _listening_host(rank: Rank) -> str:
+    """Workers bind the port too, and cannot do so at the head's address."""
+    anywhere = rank.host in ("0.0.0.0", "::", "127.0.0.1", "localhost")
+    return rank.host if rank.index == 0 or anywhere else rank.address
+
+
+def _layout_flags(rank: Rank) -> list[str]:
+    sizes = rank.sizes
+    flags = ["--tp-size", str(sizes.tensor), "--pp-size", str(sizes.pipeline)]
+    if sizes.data > 1:
+        flags += ["--dp-size", str(sizes.data)]
+    if rank.nodes > 1:
+        flags += ["--nnodes", str(rank.nodes), "--node-rank", str(rank.index)]
+    # Without an address, attention DP takes ports that no plan has reserved.
+    if rank.nodes > 1 or sizes.data_inside_tensor or has_flag(rank.args, "--attn-dp-size"):
+        flags += ["--dist-init-addr", host_and_port(rank.head_address, rank.init_port)]
+    return flags
+
+
+def _disaggregation_flags(rank: Rank) -> list[str]:
+    if rank.role == "engine":
+        return []
+    flags = ["--disaggregation-mode", rank.role]
+    flags += ["--disaggregation-bootstrap-port", str(rank.init_port + BOOTSTRAP_OFFSET)]
+    if rank.rdma_devices and not has_flag(rank.args, "--disaggregation-ib-device"):
+        flags += ["--disaggregation-ib-device", ",".join(rank.rdma_devices)]
+    return flags

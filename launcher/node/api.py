@@ -1,0 +1,61 @@
+"""Orders for the client that runs beside an engine, and its answers."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from launcher.errors import Finding, error
+from launcher.node import docker
+from launcher.node.command import Command
+from launcher.node.record import Record
+from launcher.node.scripts import source
+
+
+@dataclass(frozen=True)
+class Health:
+    """`stranger`: another program has the port. `refused`: the API rejects the request itself."""
+
+    state: Literal["ready", "busy", "starting", "wedged", "stranger", "refused"]
+    detail: str = ""
+    model: str = ""
+
+
+def python(script_name: str) -> tuple[str, ...]:
+    """Runs one of our scripts on an image's Python, without its slow site packages."""
+    return ("python3", "-I", "-S", "-c", source(script_name))
+
+
+def check(container: str, record: Record, timeout: float) -> Command:
+    return replace(_order(container, record, do="check", timeout=timeout), timeout=timeout * 2 + 20)
+
+
+def await_token(container: str, record: Record) -> Command:
+    return _order(container, record, do="await")
+
+
+def request(container: str, record: Record, path: str, body: Mapping[str, Any] | None) -> Command:
+    """A GET, or a POST of the body with the model filled in. The reply starts with the status."""
+    return _order(container, record, do="relay", path=path, body=body)
+
+
+def read_health(line: bytes) -> Health | None:
+    try:
+        return Health(**json.loads(line))
+    except (TypeError, ValueError):
+        return None
+
+
+def _order(container: str, record: Record, **details: Any) -> Command:
+    order = {"host": record.host, "port": record.port, "tls": record.tls, **details}
+    command = docker.exec_in(container, python("api_client.py"), timeout=None)
+    return replace(command, stdin=json.dumps(order).encode() + b"\n")
+
+
+def no_python(record: Record) -> Finding:
+    return error(
+        "image-incomplete",
+        "the image has no python3 on its PATH, which the launcher needs to ask for a token",
+        "use an image that has",
+        node=record.node,
+    )

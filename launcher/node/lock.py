@@ -1,0 +1,32 @@
+"""A deployment's lock on a node. A process holds it, so it cannot outlive its owner."""
+
+import hashlib
+
+from launcher.node.command import Command, script
+
+HEARTBEAT_SECONDS = 10
+
+# The folder is open to all, as operators may log in as different users. The lock ends with
+# stdin, or when the heartbeats stop because the operator's machine is gone.
+_HOLD = f"""\
+[ -d "$1" ] || mkdir -m 777 "$1" 2>/dev/null
+read -r machine 2>/dev/null </proc/sys/kernel/hostname
+command -v flock >/dev/null && [ -r "$1" ] || {{ echo "unsupported $machine"; exit; }}
+exec 9<"$1"
+flock -n 9 || {{ echo "refused $machine $(cat "$1/holder" 2>/dev/null)"; exit; }}
+rm -f "$1/holder"; (umask 022; set -C; printf %s "$2" >"$1/holder") 2>/dev/null
+echo "held $machine"
+while timeout {HEARTBEAT_SECONDS * 6} sh -c 'read -r beat' 9<&-; do :; done
+"""
+
+
+def hold(deployment: str, holder: str) -> Command:
+    digest = hashlib.sha256(deployment.encode(errors="replace")).hexdigest()[:16]
+    return script(_HOLD, f"/tmp/launcher-lock-{digest}", holder, timeout=None)
+
+
+def read_answer(line: bytes) -> tuple[str, str | None]:
+    """The machine's own name, and who holds the lock if it was refused."""
+    verdict, _, rest = line.decode(errors="replace").partition(" ")
+    machine, _, holder = rest.partition(" ")
+    return machine, (holder or "another operator") if verdict == "refused" else None

@@ -1,0 +1,282 @@
+"""One command that gathers all of a node's facts, and the reading of its reply."""
+
+import hashlib
+import ipaddress
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from launcher.config.cluster import Node
+from launcher.node import docker
+from launcher.node.command import Command, script
+from launcher.node.facts import (
+    Account,
+    Cache,
+    Docker,
+    Gid,
+    Gpu,
+    Image,
+    Interface,
+    ModelFiles,
+    NodeFacts,
+    RdmaPort,
+)
+from launcher.node.scripts import source
+
+DEFAULT_CACHE = "~/.cache/huggingface"
+ASSUMED_GPUS = 8
+
+_CAP_SYS_RESOURCE = 1 << 24
+_NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "cifs", "fuse")
+
+Sections = Mapping[str, list[str]]
+
+
+@dataclass(frozen=True)
+class Interest:
+    """What a probe should look for besides the node itself."""
+
+    images: tuple[str, ...] = ()
+    model: str | None = None
+    revision: str | None = None
+    paths: tuple[str, ...] = ()
+
+
+def is_local_model(model: str) -> bool:
+    return model.startswith(("/", "~"))
+
+
+def repository_folder(model: str) -> str:
+    return "models--" + model.replace("/", "--")
+
+
+def probe(node: Node, interest: Interest) -> Command:
+    model = interest.model or ""
+    return script(
+        docker.LIST_FUNCTION + source("probe.sh"),
+        node.hf_cache_dir or DEFAULT_CACHE,
+        model if not model or is_local_model(model) else repository_folder(model),
+        interest.revision or "main",
+        *interest.images,
+        "--",
+        *interest.paths,
+        timeout=60,
+    )
+
+
+def assume_facts(node: Node, user: str) -> NodeFacts:
+    """The facts of a node that was not asked."""
+    home = "/root" if user == "root" else f"/home/{user}"
+    cache = re.sub("^~", lambda _: home, node.hf_cache_dir or DEFAULT_CACHE)
+    return NodeFacts(
+        Account(user, home),
+        Cache(cache, f"{cache}/hub"),
+        state_dir=f"{home}/.cache/launcher",
+        probed=False,
+        gpus=tuple(map(Gpu, range(ASSUMED_GPUS if node.gpus is None else node.gpus))),
+        rdma_device_files=bool(node.nccl.ib_hca),
+    )
+
+
+def read_facts(node: str, output: str) -> NodeFacts:
+    """Raises ValueError for a reply that was cut short or is no probe's."""
+    sections = _sections(output)
+    if "end" not in sections:
+        raise ValueError("the reply was cut short")
+    system = _files(sections["system"])
+    memory = {name: value.split()[0] for name, value in _files(sections["memory"]).items()}
+    kilobytes = {name: int(value) * 1024 for name, value in memory.items() if name != "CapBnd"}
+    has = set(sections["has"])
+    account = _account(sections["account"])
+    home_type, cache_free, docker_free = _disks(sections["disks"])
+    interfaces = tuple(_interfaces(sections["addresses"], system))
+    gpus = tuple(_gpus(sections["gpus"]))
+    cache_home, cache_hub = sections["cache"]
+    return NodeFacts(
+        account,
+        Cache(cache_home, cache_hub, "writable-cache" in has, cache_free),
+        state_dir=f"/var/tmp/launcher-{account.uid}"
+        if home_type.startswith(_NETWORK_FILESYSTEMS)
+        else f"{account.home}/.cache/launcher",
+        hostname=system.get("/proc/sys/kernel/hostname", ""),
+        cpus=_count_cpus(system.get("/sys/devices/system/cpu/online", "")),
+        memory=kilobytes.get("MemTotal"),
+        memory_available=kilobytes.get("MemAvailable"),
+        memory_cached=kilobytes.get("Cached"),
+        gpus=gpus,
+        gpu_problem=None if gpus else " ".join(sections["gpus"]) or None,
+        interfaces=interfaces,
+        management_ip=_management_ip(sections, interfaces),
+        rdma_ports=tuple(_rdma_ports(_files(sections["rdma"]))),
+        rdma_device_files="rdma-device-files" in has,
+        listening=frozenset(
+            int(line.split()[1].rpartition(":")[2], 16) for line in sections["listening"]
+        ),
+        docker=Docker(
+            problem=" ".join(sections["containers"]) or "no answer"
+            if "docker-failed" in sections
+            else None,
+            rootless="rootless-docker" in has,
+            gpu_runtime="gpu-runtime" in has,
+            can_raise_limits="rootless-docker" not in has
+            and bool(int(memory.get("CapBnd", "0"), 16) & _CAP_SYS_RESOURCE)
+            and system.get("/proc/self/uid_map", "").split() == ["0", "0", "4294967295"],
+            free_disk=docker_free,
+        ),
+        containers=tuple(docker.read_containers(sections["containers"], node)[0]),
+        images={
+            name.removeprefix("image "): read_image(lines[0])
+            for name, lines in sections.items()
+            if name.startswith("image ") and lines
+        },
+        model=_model(sections),
+        missing_paths=tuple(sections["missing"]),
+    )
+
+
+def read_image(inspected: str) -> Image:
+    image = json.loads(inspected)
+    config = image.get("Config") or {}
+    # .Id differs between overlay2 and the containerd store; layers and settings do not.
+    settings = [
+        config.get(key) or None for key in ("Entrypoint", "Cmd", "Env", "User", "WorkingDir")
+    ]
+    content = json.dumps([image["RootFS"].get("Layers"), settings])
+    return Image(
+        image["Id"],
+        hashlib.sha256(content.encode()).hexdigest(),
+        tuple(config.get("Entrypoint") or ()),
+        tuple(image.get("RepoDigests") or ()),
+        image.get("Size", 0),
+    )
+
+
+def _sections(output: str) -> Sections:
+    sections: dict[str, list[str]] = {}
+    lines: list[str] = []
+    for line in output.split("\n"):
+        if line.startswith("@@"):
+            lines = sections[line[2:]] = []
+        elif line:
+            lines.append(line)
+    return sections
+
+
+def _files(lines: list[str]) -> dict[str, str]:
+    """The content of each file, from the output of `grep -H`."""
+    content: dict[str, list[str]] = defaultdict(list)
+    for line in lines:
+        path, _, text = line.partition(":")
+        content[path].append(text.strip())
+    return {path: "\n".join(texts) for path, texts in content.items()}
+
+
+def _account(lines: list[str]) -> Account:
+    identity = re.match(r"uid=(\d+)(?:\((.*?)\))? gid=(\d+)", lines[0])
+    if not identity:
+        raise ValueError(f"`id` printed {lines[0]!r}")
+    groups = re.findall(r"[=,](\d+)", lines[0].partition(" groups")[2])
+    gid = int(identity[3])
+    others = sorted({int(group) for group in groups} - {gid})
+    return Account(identity[2] or identity[1], lines[1], int(identity[1]), gid, tuple(others))
+
+
+def _disks(lines: list[str]) -> tuple[str, int | None, int | None]:
+    """The home's file system, and the bytes free for the cache and for Docker."""
+    rows = [row for line in lines[1:] if (row := re.search(r"(\S+) +\d+ +\d+ +(\d+) ", line))]
+    if len(rows) != 3:
+        return "", None, None
+    return rows[0][1], int(rows[1][2]) * 1024, int(rows[2][2]) * 1024
+
+
+def _count_cpus(online: str) -> int | None:
+    spans = re.findall(r"(\d+)(?:-(\d+))?", online)
+    return sum(int(last or first) - int(first) + 1 for first, last in spans) or None
+
+
+def _gpus(lines: list[str]) -> Iterator[Gpu]:
+    def mebibytes(text: str) -> int | None:
+        return int(text) * 2**20 if text.isdigit() else None
+
+    for line in lines:
+        match [cell.strip() for cell in line.split(",")]:
+            case [index, name, total, used, driver] if index.isdigit():
+                yield Gpu(int(index), name, mebibytes(total), mebibytes(used), driver)
+
+
+def _interfaces(lines: list[str], system: Mapping[str, str]) -> Iterator[Interface]:
+    for line in lines:
+        if not (match := re.match(r"\d+: (\S+)\s+inet6? (\S+)", line)):
+            continue
+        name, address = match[1], ipaddress.ip_interface(match[2])
+        if address.version == 6 and address.ip.is_link_local:
+            continue
+        state, mtu, speed, uevent = (
+            system.get(f"/sys/class/net/{name}/{file}", "")
+            for file in ("operstate", "mtu", "speed", "uevent")
+        )
+        yield Interface(
+            name,
+            address,
+            up=state in ("up", "unknown", ""),
+            mtu=int(mtu) if mtu.isdigit() else None,
+            megabits=int(speed) if speed.isdigit() else None,
+            wireless="DEVTYPE=wlan" in uevent or name.startswith("wl"),
+        )
+
+
+def _management_ip(sections: Sections, interfaces: tuple[Interface, ...]) -> str | None:
+    """The address that SSH came in on; for a local or tunnelled node, the default route's."""
+    reached_at = " ".join(sections["ssh"]).replace("::ffff:", "").split()[2:3]
+    routed = [line.split()[0] for line in sections["routes"]]
+    outward = [interface for interface in interfaces if not interface.address.ip.is_loopback]
+    candidates = [i for i in outward if i.ip in reached_at] + [
+        i for i in outward if i.name in routed
+    ]
+    return candidates[0].ip if candidates else None
+
+
+def _rdma_ports(files: Mapping[str, str]) -> Iterator[RdmaPort]:
+    for path, state in files.items():
+        if not (match := re.fullmatch(r"(.+)/ports/(\d+)/state", path)):
+            continue
+        device, port = match[1], path.removesuffix("/state")
+        gids = tuple(_gids(files, port))
+        netdevs = [p.rpartition("/")[2] for p in files if p.startswith(f"{device}/device/net/")]
+        rate = re.match(r"[\d.]+", files.get(f"{port}/rate", ""))
+        yield RdmaPort(
+            device,
+            int(match[2]),
+            active="ACTIVE" in state,
+            link_layer=files.get(f"{port}/link_layer", ""),
+            gigabits=float(rate[0]) if rate else 0,
+            interfaces=tuple(sorted({*netdevs, *(gid.interface for gid in gids)} - {""})),
+            gids=gids,
+        )
+
+
+def _gids(files: Mapping[str, str], port: str) -> Iterator[Gid]:
+    for path, kind in files.items():
+        if path.startswith(f"{port}/gid_attrs/types/"):
+            index = path.rpartition("/")[2]
+            mapped = files.get(f"{port}/gids/{index}")
+            yield Gid(
+                int(index),
+                kind,
+                files.get(f"{port}/gid_attrs/ndevs/{index}", ""),
+                str(ipaddress.IPv6Address(mapped).ipv4_mapped) if mapped else None,
+            )
+
+
+def _model(sections: Sections) -> ModelFiles | None:
+    if "model" not in sections:
+        return None
+    folder, *listing = sections["model"]
+    sizes = {name: int(size) for size, _, name in (line.partition(" ") for line in listing)}
+    try:
+        config = json.loads("\n".join(sections["config"]))
+    except ValueError:
+        config = None
+    return ModelFiles(folder, sizes, config if isinstance(config, dict) else {})

@@ -1,0 +1,192 @@
+"""Talks to an engine from inside its container, so a node needs neither curl nor forwarding.
+
+Runs on the image's Python, with the standard library alone. Reads one JSON order from stdin,
+and ends when stdin does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+# pathlib would double the time that this takes to start.
+# ruff: noqa: PTH115, PTH110, PTH123, PTH208
+
+INFERENCES: tuple[tuple[str, dict[str, Any]], ...] = (
+    ("/v1/completions", {"prompt": "Hello", "max_tokens": 1, "temperature": 0}),
+    ("/v1/embeddings", {"input": "Hello"}),
+    ("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}),
+    ("/pooling", {"input": "Hello"}),
+)
+TOKEN_COUNTERS = ("generation_tokens_total", "prompt_tokens_total")
+
+
+class Api:
+    def __init__(self, host: str, port: int, tls: bool) -> None:
+        self.host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.port, self.tls = port, tls
+
+    def send(self, path: str, body: Any, timeout: float | None) -> http.client.HTTPResponse:
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=timeout)
+        if self.tls:
+            import ssl
+
+            # The certificate names the node, not loopback, and the socket is known to be ours.
+            context = ssl._create_unverified_context()
+            connection = http.client.HTTPSConnection(
+                self.host, self.port, timeout=timeout, context=context
+            )
+        headers = {"Content-Type": "application/json"}
+        key = os.environ.get("LAUNCHER_API_KEY") or os.environ.get("VLLM_API_KEY")
+        if key:
+            headers["Authorization"] = "Bearer " + key
+        payload = None if body is None else json.dumps(body)
+        connection.request("GET" if body is None else "POST", path, payload, headers)
+        return connection.getresponse()
+
+    def model(self, timeout: float | None) -> str:
+        response = self.send("/v1/models", None, timeout)
+        if response.status != 200:
+            raise Refused(response)
+        first = json.load(response)["data"][0]
+        return str(first["id"] if isinstance(first, dict) else first)
+
+    def infer(self, timeout: float | None) -> str:
+        """One real inference, of whichever kind the model does. Returns the model's name."""
+        model, refusals = self.model(timeout), []
+        for path, body in INFERENCES:
+            response = self.send(path, {"model": model, **body}, timeout)
+            if response.status == 200:
+                answer = json.load(response)
+                if isinstance(answer, list) or {"choices", "data", "results"} & set(answer):
+                    return model
+            refusals.append(Refused(response))
+            if response.status >= 500 and response.status != 501:
+                raise refusals[-1]
+        raise refusals[0]
+
+    def tokens_so_far(self) -> list[str]:
+        try:
+            lines = self.send("/metrics", None, 3).read().decode().splitlines()
+        except (OSError, http.client.HTTPException):
+            return []
+        return [line for line in lines if any(counter in line for counter in TOKEN_COUNTERS)]
+
+
+class Refused(Exception):
+    def __init__(self, response: http.client.HTTPResponse) -> None:
+        super().__init__(f"HTTP {response.status}: {response.read(500).decode(errors='replace')}")
+        self.status = response.status
+
+
+def listeners(port: int) -> set[str]:
+    sockets = set()
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(OSError), open(table) as rows:
+            for cells in map(str.split, rows):
+                if cells[3] == "0A" and cells[1].endswith(f":{port:04X}"):
+                    sockets.add(f"socket:[{cells[9]}]")
+    return sockets
+
+
+def process_status(pid: str) -> list[str]:
+    """The fields of /proc/PID/stat from the third on."""
+    with open(f"/proc/{pid}/stat") as stat:
+        return stat.read().rpartition(")")[2].split()
+
+
+def strangers(sockets: set[str]) -> set[str]:
+    """The sockets that no process of this container holds. Empty when it cannot tell."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            state, parent = process_status(pid)[:2]
+            if state == "Z" or (parent == "0" and pid != "1"):  # dead, or a `docker exec`
+                continue
+            try:
+                for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                    with contextlib.suppress(FileNotFoundError):
+                        sockets = sockets - {os.readlink(f"/proc/{pid}/fd/{descriptor}")}
+            except PermissionError:
+                return set()
+    return sockets
+
+
+def has_served_marker() -> str:
+    """A file that is named after this run of the container, so a restart forgets it."""
+    return "/tmp/.launcher-served-" + process_status("1")[19]
+
+
+def check(api: Api, timeout: float | None) -> dict[str, str]:
+    has_served = os.path.exists(has_served_marker())
+    sockets = listeners(api.port)
+    if not sockets:
+        return {"state": "wedged" if has_served else "starting", "detail": "nothing listens"}
+    if strangers(sockets) & listeners(api.port):
+        return {"state": "stranger", "detail": ""}
+    try:
+        model = api.infer(timeout)
+    except Refused as refusal:
+        if refusal.status == 429 and has_served:
+            return {"state": "busy", "detail": str(refusal)}
+        state = "refused" if 400 <= refusal.status < 500 else "wedged" if has_served else "starting"
+        return {"state": state, "detail": str(refusal)}
+    except socket.timeout:  # noqa: UP041  (not TimeoutError before Python 3.10)
+        if not has_served:
+            return {"state": "starting", "detail": "no answer yet"}
+        before = api.tokens_so_far()
+        time.sleep(2)
+        state = "busy" if before and api.tokens_so_far() not in (before, []) else "wedged"
+        return {"state": state, "detail": f"no token in {timeout:g} s"}
+    except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as problem:
+        return {"state": "wedged" if has_served else "starting", "detail": repr(problem)}
+    with contextlib.suppress(OSError):
+        open(has_served_marker(), "w").close()
+    return {"state": "ready", "detail": "", "model": model}
+
+
+def await_token(api: Api) -> None:
+    """Report each change of state, until the engine is ready."""
+    last: dict[str, str] = {}
+    while last.get("state") != "ready":
+        health = check(api, 120)
+        if health != last:
+            print(json.dumps(health), flush=True)
+        last = health
+        time.sleep(0.05 if health["detail"] in ("", "nothing listens") else 0.2)
+
+
+def relay(api: Api, path: str, body: dict[str, Any] | None) -> None:
+    """Print the status, then the response as it comes."""
+    try:
+        response = api.send(path, body and {"model": api.model(30), **body}, 600)
+    except (OSError, Refused) as problem:
+        sys.exit(str(problem))
+    print(response.status, flush=True)
+    for line in response:
+        sys.stdout.buffer.write(line)
+        sys.stdout.buffer.flush()
+
+
+def exit_with_stdin() -> None:
+    while os.read(0, 1024):
+        pass
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    order = json.loads(sys.stdin.buffer.readline())
+    threading.Thread(target=exit_with_stdin, daemon=True).start()
+    engine = Api(order["host"], order["port"], order["tls"])
+    if order["do"] == "check":
+        print(json.dumps(check(engine, order["timeout"])))
+    elif order["do"] == "await":
+        await_token(engine)
+    else:
+        relay(engine, order["path"], order["body"])

@@ -1,0 +1,76 @@
+# Prints a node's facts in sections. Changes nothing, and survives whatever is missing.
+# Arguments: CACHE MODEL REVISION IMAGE... -- PATH...
+section() { printf '\n@@%s\n' "$1"; }
+at_home() { case $1 in "~" | "~/"*) path=$HOME${1#"~"} ;; *) path=$1 ;; esac; }
+existing() { while [ ! -e "$path" ] && [ -n "$path" ]; do path=${path%/*}; done; path=${path:-/}; }
+resolved() { if cd -P "$1"; then printf '%s\n' "$PWD"; else printf '%s\n' "$1"; fi; }
+export LC_ALL=C
+exec 2>/dev/null
+
+at_home "$1"; cache=$path
+at_home "$2"; model=$path
+revision=$3
+shift 3
+
+section account; id; printf '%s\n' "$HOME"
+section ssh; echo "$SSH_CONNECTION"
+section system
+grep -sH '' /proc/sys/kernel/hostname /proc/self/uid_map /sys/devices/system/cpu/online \
+  /sys/class/net/*/operstate /sys/class/net/*/mtu /sys/class/net/*/speed /sys/class/net/*/uevent
+section memory; grep -shE '^(MemTotal|MemAvailable|Cached|CapBnd):' /proc/meminfo /proc/self/status
+section addresses; PATH=$PATH:/usr/sbin:/sbin ip -o address
+section routes; grep -s '^[^ ]*	00000000' /proc/net/route
+section listening; grep -sh ' 0A ' /proc/net/tcp /proc/net/tcp6
+
+section rdma
+if cd /sys/class/infiniband; then
+  grep -sH '' */ports/*/state */ports/*/rate */ports/*/link_layer */ports/*/gid_attrs/*/*
+  grep -sH '^0000:0000:0000:0000:0000:ffff:' */ports/*/gids/*
+  for path in */device/net/*; do [ -e "$path" ] && echo "$path:"; done
+fi
+
+section has
+[ -d /dev/infiniband ] && echo rdma-device-files
+if command -v nvidia-container-runtime-hook >/dev/null || command -v nvidia-ctk >/dev/null; then
+  echo gpu-runtime
+fi
+# `docker info` is slow, so it is asked only where a rootless daemon may be.
+if [ -n "$DOCKER_HOST" ] || [ -S "$XDG_RUNTIME_DIR/docker.sock" ]; then
+  case $(docker info --format '{{.SecurityOptions}}') in *rootless*) echo rootless-docker ;; esac
+fi
+path=$cache/hub; existing; cache_disk=$path
+[ -w "$cache_disk" ] && echo writable-cache
+
+section cache; resolved "$cache"; resolved "$cache/hub"
+path=/var/lib/docker; existing
+section disks; df -PkT "$HOME" "$cache_disk" "$path"
+
+section gpus
+if command -v nvidia-smi >/dev/null; then
+  nvidia-smi --query-gpu=index,name,memory.total,memory.used,driver_version \
+    --format=csv,noheader,nounits 2>&1
+fi
+
+section containers; containers 2>&1 || section docker-failed
+while [ "$1" != -- ]; do
+  section "image $1"; docker image inspect --format '{{json .}}' "$1"
+  shift
+done
+shift
+
+section missing
+for given; do at_home "$given"; [ -e "$path" ] || printf '%s\n' "$given"; done
+
+case $model in
+  "" | /*) folder=$model ;;
+  *)
+    repository=$cache/hub/$model
+    read -r commit <"$repository/refs/$revision"
+    folder=$repository/snapshots/${commit:-$revision}
+    ;;
+esac
+if [ -n "$folder" ] && cd "$folder"; then
+  section model; printf '%s\n' "$folder"; stat -L -c '%s %n' -- *
+  section config; head -c 1000000 config.json
+fi
+section end

@@ -1,0 +1,103 @@
+"""Finding deployments by asking the nodes, with no recipe and no memory of our own."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from launcher.config.cluster import Cluster, Node
+from launcher.errors import BadInput, ClusterFailure, Finding, error
+from launcher.node import docker
+from launcher.node.record import FoundContainer
+from launcher.operations.context import Context
+from launcher.operations.survey import other_cluster_of
+from launcher.planning.deployments import Deployment, gather_deployments
+from launcher.transport.fanout import each
+
+
+@dataclass(frozen=True)
+class Census:
+    cluster: Cluster
+    deployments: Mapping[str, Deployment]
+    problems: Mapping[str, Finding]  # by node, for those that could not tell
+
+    @cached_property
+    def nodes(self) -> Mapping[str, Node]:
+        return {node.name: node for node in self.cluster.nodes}
+
+
+async def list_containers(context: Context, node: Node, name: str | None) -> list[FoundContainer]:
+    reply = await context.fleet.run(node, docker.list_containers(name))
+    if not reply.ok:
+        raise ClusterFailure(docker.failure(node.name, "list containers", reply))
+    found, unreadable = docker.read_containers(reply.text.split("\n"), node.name)
+    if unreadable:
+        raise ClusterFailure(
+            error(
+                "labels-unreadable",
+                f"{', '.join(unreadable)} has labels that this version cannot read",
+                "upgrade the launcher to the version that started it",
+                node=node.name,
+            )
+        )
+    return found
+
+
+async def take_census(context: Context, cluster: Cluster, name: str | None = None) -> Census:
+    results = await each(cluster.nodes, lambda node: list_containers(context, node, name))
+    containers, answered, problems = [], set(), {}
+    for node, result in zip(cluster.nodes, results, strict=True):
+        if isinstance(result, ClusterFailure):
+            problems[node.name] = result.findings[0]
+        else:
+            answered.add(node.name)
+            file = context.inventory.file
+            containers += [c for c in result if not other_cluster_of(c, node, cluster, file)]
+    return Census(cluster, gather_deployments(containers, answered, problems), problems)
+
+
+async def search(context: Context, name: str | None, cluster: str | None) -> list[Census]:
+    """Every cluster, unless one is named. A name must not be in two."""
+    file = context.inventory.file
+    clusters = [file.cluster(cluster)] if cluster else file.clusters
+    censuses = await asyncio.gather(*(take_census(context, c, name) for c in clusters))
+    homes = [census.cluster.name for census in censuses if name in census.deployments]
+    if len(homes) > 1:
+        raise BadInput(
+            error(
+                "ambiguous-deployment",
+                f"{name} runs on more than one cluster: {', '.join(homes)}",
+                "choose one with --cluster",
+            )
+        )
+    return [census for census in censuses if not homes or census.cluster.name in homes]
+
+
+async def locate(context: Context, name: str, cluster: str | None) -> tuple[Census, Deployment]:
+    censuses = await search(context, name, cluster)
+    if name in censuses[0].deployments:
+        return censuses[0], censuses[0].deployments[name]
+    raise ClusterFailure(*problems_of(censuses) or [absent(name)])
+
+
+def problems_of(censuses: Sequence[Census]) -> list[Finding]:
+    return [problem for census in censuses for problem in census.problems.values()]
+
+
+def absent(name: str) -> Finding:
+    return error(
+        "no-such-deployment", f"there is no deployment {name}", "`launcher status` lists them"
+    )
+
+
+def only_cluster(context: Context, name: str | None) -> Cluster:
+    """For commands that must not guess which cluster is meant."""
+    file = context.inventory.file
+    if name or len(file.clusters) == 1:
+        return file.cluster(name or file.clusters[0].name)
+    names = ", ".join(cluster.name for cluster in file.clusters)
+    raise BadInput(
+        error(
+            "cluster-needed", "there are several clusters", f"add --cluster, with one of: {names}"
+        )
+    )

@@ -1,0 +1,147 @@
+"""Carrying a rollout out wave by wave, and undoing it when one fails."""
+
+import asyncio
+import shlex
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from launcher.config.cluster import Node
+from launcher.errors import ClusterFailure, error
+from launcher.operations import containers
+from launcher.operations.containers import Handle
+from launcher.operations.context import Context
+from launcher.operations.events import Step
+from launcher.operations.supervision import Vigil, await_tokens
+from launcher.planning.deployments import Launch
+from launcher.planning.hostlist import fold
+from launcher.planning.plan import Group
+from launcher.planning.rollout import Rollout
+
+
+@dataclass
+class Transaction:
+    """Old containers are only stopped until the new ones serve, so going back needs no GPUs."""
+
+    context: Context
+    name: str
+    nodes: Mapping[str, Node]
+    vigil: Vigil
+    # For each wave so far: what it stopped, and what it started or took over.
+    _done: list[tuple[Sequence[Launch], list[Handle]]] = field(default_factory=list)
+
+    async def carry_out(
+        self,
+        rollout: Rollout,
+        loading: Sequence[Launch],
+        before_first_start: Callable[[], Awaitable[None]],
+        *,
+        wait: bool,
+    ) -> str:
+        """`loading` are groups that an earlier command started. Returns the model's name."""
+        await containers.remove(self.context, self._handles(rollout.leftovers))
+        try:
+            model = await self._adopt(loading) if loading and wait else ""
+            for number, wave in enumerate(rollout.waves):
+                started: list[Handle] = []
+                self._done.append((wave.retire, started))
+                if wave.retire:
+                    old = self._handles(wave.retire)
+                    self.context.emit(Step(f"stopping the old containers on {_where(old)}"))
+                    await containers.stop(self.context, old)
+                if number == 0:
+                    await before_first_start()
+                model = await self._start(wave.start, started, wait=wait)
+        except (Exception, asyncio.CancelledError) as failure:
+            await self._undo(failure)
+            raise
+        await containers.stop(self.context, self._handles(self._not_yet_stopped(rollout.replaced)))
+        await containers.remove(self.context, self._handles(rollout.replaced))
+        return model
+
+    def _not_yet_stopped(self, launches: Sequence[Launch]) -> list[Launch]:
+        stopped = {launch for retired, _ in self._done for launch in retired}
+        return [launch for launch in launches if launch not in stopped]
+
+    async def _adopt(self, loading: Sequence[Launch]) -> str:
+        self.context.emit(Step(f"{self.name} is starting already; waiting for it"))
+        groups = [self._handles([launch]) for launch in loading]
+        try:
+            return await await_tokens(self.context, groups, self.vigil)
+        except ClusterFailure:
+            self._done.append(((), self._handles(loading)))
+            raise
+
+    async def _start(self, groups: Sequence[Group], started: list[Handle], *, wait: bool) -> str:
+        handles = [list(map(Handle.planned, group.containers)) for group in groups]
+        started += (handle for group in handles for handle in group)
+        what = f"{groups[0].sizes}" if groups[0].sizes else "the router"
+        self.context.emit(Step(f"starting {self.name} on {_where(started)}: {what}"))
+        await containers.start(self.context, [c for group in groups for c in group.containers])
+        return await await_tokens(self.context, handles, self.vigil) if wait else ""
+
+    async def _undo(self, failure: BaseException) -> None:
+        """Newest first, so that the other replicas serve while each goes back."""
+        for finding in failure.findings if isinstance(failure, ClusterFailure) else ():
+            if finding.code != "claim-lost":
+                self.context.emit(finding)  # now, since going back may take minutes
+        for retired, started in reversed(self._done):
+            if started:
+                await self._abandon(started)
+            if whole := [launch for launch in retired if launch.whole]:
+                await self._bring_back(whole)
+
+    async def _abandon(self, started: list[Handle]) -> None:
+        try:
+            await containers.stop(self.context, started, gently=False)
+        except ClusterFailure as failure:
+            for problem in failure.findings:
+                self.context.emit(
+                    error(
+                        "rollback-incomplete",
+                        f"a container of {self.name} may still run there: {problem.message}",
+                        f"run `launcher stop {shell_word(self.name)}` once the node answers",
+                        node=problem.node,
+                    )
+                )
+        else:
+            logs = f"launcher logs {shell_word(self.name)}"
+            self.context.emit(
+                Step(f"stopped what was started on {_where(started)}. Full logs: {logs}")
+            )
+
+    async def _bring_back(self, launches: Sequence[Launch]) -> None:
+        self.context.emit(Step(f"bringing the previous {self.name} back"))
+        try:
+            await restart(self.context, launches, self.nodes, self.vigil)
+        except ClusterFailure as failure:
+            for problem in failure.findings:
+                message = f"the previous {self.name} did not come back: {problem.message}"
+                self.context.emit(replace(problem, message=message))
+            await self._abandon(self._handles(launches))
+        else:
+            self.context.emit(Step(f"the previous {self.name} serves again"))
+
+    def _handles(self, launches: Iterable[Launch]) -> list[Handle]:
+        return [Handle.found(c, self.nodes) for launch in launches for c in launch.containers]
+
+
+async def restart(
+    context: Context, launches: Sequence[Launch], nodes: Mapping[str, Node], vigil: Vigil
+) -> None:
+    """Starts stopped groups again as they were, and waits for their tokens."""
+    found = [container for launch in launches for container in launch.containers]
+    started_at = await containers.restart(context, found, nodes)
+    groups = [
+        [replace(Handle.found(c, nodes), since=started_at[c.name]) for c in launch.containers]
+        for launch in launches
+    ]
+    await await_tokens(context, groups, vigil)
+
+
+def shell_word(name: str) -> str:
+    """A deployment's name as it must be typed."""
+    return ("-- " if name.startswith("-") else "") + shlex.quote(name)
+
+
+def _where(handles: Iterable[Handle]) -> str:
+    return fold(handle.node.name for handle in handles)

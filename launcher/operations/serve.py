@@ -1,0 +1,168 @@
+"""Either a URL that has just produced a token, or the cause and a cluster as it was found."""
+
+import asyncio
+import random
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from launcher.config.cluster import Node
+from launcher.errors import BadInput, ClusterFailure, errors_in
+from launcher.node.record import Record
+from launcher.operations.choice import choose_cluster
+from launcher.operations.context import Context
+from launcher.operations.events import Difference, Step
+from launcher.operations.hooks import run_hooks
+from launcher.operations.images import check_requirements, pull_missing
+from launcher.operations.locking import deployment_lock
+from launcher.operations.preparation import Request, enforce, look, plan_on, unused_nodes
+from launcher.operations.rollout import Transaction
+from launcher.operations.status import ContainerStatus, DeploymentStatus, examine, url_of
+from launcher.operations.supervision import Vigil
+from launcher.planning.checks.launch import CURABLE, check_launch
+from launcher.planning.deployments import combined_fingerprint
+from launcher.planning.health import Verdict
+from launcher.planning.hooks import HookRun, plan_hooks
+from launcher.planning.plan import Plan
+from launcher.planning.rollout import Rollout, plan_rollout
+from launcher.planning.secrets import redactor
+from launcher.planning.survey import Survey
+
+_ATTEMPTS = 4  # at getting GPUs that other operators are after too
+
+
+@dataclass(frozen=True)
+class Served:
+    status: DeploymentStatus
+    node: Node  # the one behind the URL
+    record: Record
+
+
+async def serve(context: Context, request: Request) -> Served:
+    intent = request.intent
+    if unset := errors_in(request.secrets.findings):
+        raise BadInput(*unset)
+    enforce(context, [*intent.findings, *request.secrets.findings], force=False)
+    cluster = await choose_cluster(context, intent, request.cluster, request.nodes)
+    async with deployment_lock(context, cluster.nodes, intent.name, "serve") as unreachable:
+        attempts_left = _ATTEMPTS
+        while True:
+            survey = await look(context, request, cluster, unreachable)
+            try:
+                return await _Launching(context, request, survey, plan_on(request, survey)).run()
+            except ClusterFailure as failure:
+                attempts_left -= 1
+                if not attempts_left or any(f.code != "claim-lost" for f in failure.findings):
+                    raise
+            context.emit(
+                Step("another deployment was quicker to those GPUs or ports; planning again")
+            )
+            await asyncio.sleep(random.uniform(0, 2))  # so that two who both lost do not meet again
+
+
+@dataclass
+class _Launching:
+    context: Context
+    request: Request
+    survey: Survey
+    plan: Plan
+    verdicts: dict[str, Verdict] = field(default_factory=dict)  # on running groups, by container
+
+    async def run(self) -> Served:
+        rollout = await self._rollout()
+        hooks: list[HookRun] = []
+        if rollout.waves:
+            rollout, hooks = await self._prepare(rollout)
+        if not (rollout.waves or rollout.replaced):
+            self.context.emit(Step(f"{self.plan.name} runs as the recipe says; nothing to change"))
+        self.context.emit(Difference(tuple(map(self._redact, rollout.differences))))
+
+        async def before_first_start() -> None:
+            if hooks:
+                await run_hooks(self.context, hooks, self._redact)
+                self._check(rollout, await self._look_again())
+
+        verdicts = {launch: self.verdicts[launch.containers[0].id] for launch in rollout.kept}
+        loading = [launch for launch, verdict in verdicts.items() if verdict.state == "starting"]
+        vigil = Vigil(self.request.patience, self._redact, self.request.show_logs)
+        transaction = Transaction(self.context, self.plan.name, self.survey.nodes, vigil)
+        model = await transaction.carry_out(
+            rollout, loading, before_first_start, wait=self.request.wait
+        )
+        model = model or next((verdict.model for verdict in verdicts.values()), "")
+        ready = self.request.wait or not (rollout.waves or loading)
+        return await self._served(rollout, model, ready=ready)
+
+    async def _prepare(self, rollout: Rollout) -> tuple[Rollout, list[HookRun]]:
+        """All that can be done while the old deployment serves. Returns the hooks still to run."""
+        context, intent = self.context, self.request.intent
+        hooks = plan_hooks(context.inventory, self.plan.cluster, intent, rollout.starting)
+        self._check(rollout, self.survey, later=CURABLE if hooks else ())
+        if hooks and not rollout.replaced:
+            await run_hooks(context, hooks, self._redact)
+            hooks, rollout = [], await self._plan_again()
+            self._check(rollout, self.survey)
+        if await pull_missing(context, intent, rollout.starting, self.survey):
+            rollout = await self._plan_again()
+            self._check(rollout, self.survey, later=CURABLE if hooks else ())
+        enforce(
+            context, await check_requirements(context, rollout.starting), force=self.request.force
+        )
+        return rollout, hooks
+
+    async def _rollout(self) -> Rollout:
+        """A group that matches the plan is kept only if it works, or is still loading."""
+        kept = plan_rollout(self.plan, self.survey).kept
+        unasked = [launch for launch in kept if launch.containers[0].id not in self.verdicts]
+        verdicts = await asyncio.gather(
+            *(examine(self.context, launch, self.survey.nodes, {}) for launch in unasked)
+        )
+        for launch, verdict in zip(unasked, verdicts, strict=True):
+            self.verdicts[launch.containers[0].id] = verdict
+            if verdict.finding and verdict.state == "unknown":
+                raise ClusterFailure(verdict.finding)
+            if verdict.finding:
+                self.context.emit(Step(f"{verdict.finding.message}; restarting it"))
+        broken = [
+            x.record.slot for x in kept if self.verdicts[x.containers[0].id].state == "failed"
+        ]
+        return plan_rollout(self.plan, self.survey, broken)
+
+    async def _look_again(self) -> Survey:
+        return await look(self.context, self.request, self.survey.cluster, self.survey.problems)
+
+    async def _plan_again(self) -> Rollout:
+        """On the same nodes, since those are the ones that were prepared."""
+        self.survey = await self._look_again()
+        self.plan = plan_on(self.request, self.survey, {node.name for node in self.plan.nodes})
+        return await self._rollout()
+
+    def _check(self, rollout: Rollout, survey: Survey, later: Collection[str] = ()) -> None:
+        if lost := [survey.problems[n.name] for n in self.plan.nodes if n.name in survey.problems]:
+            raise ClusterFailure(*lost)
+        findings = unused_nodes(self.request, survey)
+        findings += check_launch(self.request.intent, self.plan, rollout.starting, survey)
+        enforce(self.context, findings, force=self.request.force, later=later)
+
+    @cached_property
+    def _redact(self) -> Callable[[str], str]:
+        old = self.survey.deployment(self.plan.name).containers
+        values = {value for container in old for value in container.secrets.values()}
+        return redactor(values | self.plan.secret_values)
+
+    async def _served(self, rollout: Rollout, model: str, *, ready: bool) -> Served:
+        front = self.plan.groups[-1].containers[0]
+        records = [container.spec.record for container in self.plan.containers]
+        fingerprints = {group.slot: group.record.fingerprint for group in self.plan.groups}
+        fingerprints |= {launch.record.slot: launch.record.fingerprint for launch in rollout.kept}
+        status = DeploymentStatus(
+            self.plan.name,
+            self.plan.cluster,
+            "ready" if ready else "starting",
+            None,
+            await url_of(self.context, front.node, front.spec.record),
+            model,
+            combined_fingerprint(fingerprints.values()),
+            tuple(ContainerStatus(r.node, *r.slot, r.rank, "running", r.gpus) for r in records),
+        )
+        return Served(status, front.node, front.spec.record)

@@ -1,0 +1,91 @@
+"""Removing deployments, and confirming that they are gone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from launcher.errors import ClusterFailure, Finding, error
+from launcher.operations import containers
+from launcher.operations.census import (
+    Census,
+    list_containers,
+    only_cluster,
+    problems_of,
+    search,
+    take_census,
+)
+from launcher.operations.containers import Handle
+from launcher.operations.context import Context
+from launcher.planning.deployments import Deployment
+from launcher.transport.fanout import each
+
+
+@dataclass(frozen=True)
+class Stopped:
+    names: list[str]
+    findings: list[Finding]
+
+
+async def stop(context: Context, name: str, cluster: str | None) -> Stopped:
+    censuses = await search(context, name, cluster)
+    census = censuses[0]
+    if not (deployment := census.deployments.get(name)):
+        return Stopped([], [_unconfirmed(problem) for problem in problems_of(censuses)])
+    findings = await _remove(context, census, [deployment])
+    members = [member for launch in deployment.launches for member in launch.members]
+    if all(deployment.current.values()) and all(m.state != "unknown" for m in members):
+        findings += (replace(problem, severity="warning") for problem in census.problems.values())
+    else:
+        findings += map(_unconfirmed, census.problems.values())
+        unlisted = {m.node for m in members if m.state == "unknown"} if not census.problems else ()
+        findings += (
+            error(
+                "node-unlisted",
+                f"{name} also runs on {node}, which this cluster.toml does not list",
+                "add the node to the cluster, and stop again",
+                node=node,
+            )
+            for node in unlisted
+        )
+    return Stopped([name], findings)
+
+
+async def stop_all(context: Context, cluster: str | None) -> Stopped:
+    census = await take_census(context, only_cluster(context, cluster))
+    findings = await _remove(context, census, list(census.deployments.values()))
+    return Stopped(
+        list(census.deployments), [*findings, *map(_unconfirmed, census.problems.values())]
+    )
+
+
+async def _remove(
+    context: Context, census: Census, deployments: Sequence[Deployment]
+) -> list[Finding]:
+    by_node: dict[str, list[Handle]] = {}
+    for deployment in deployments:
+        for found in deployment.containers:
+            by_node.setdefault(found.record.node, []).append(Handle.found(found, census.nodes))
+
+    async def clear(handles: list[Handle]) -> None:
+        node, names = handles[0].node, {handle.name for handle in handles}
+        await containers.stop(context, handles)
+        await containers.remove(context, handles)
+        if left := [c.name for c in await list_containers(context, node, None) if c.name in names]:
+            raise ClusterFailure(
+                error(
+                    "container-remains",
+                    f"Docker still lists {', '.join(left)}",
+                    "a process may be stuck in the GPU driver: stop again, or reboot the node",
+                    node=node.name,
+                )
+            )
+
+    failures = [failure for failure in await each(by_node.values(), clear) if failure]
+    return [finding for failure in failures for finding in failure.findings]
+
+
+def _unconfirmed(problem: Finding) -> Finding:
+    return replace(
+        problem,
+        message=f"containers may still run there: {problem.message}",
+        fix=f"{problem.fix}; then stop again",
+    )

@@ -1,0 +1,1 @@
+"""What can be known to go wrong before anything starts. Only a certain failure is an error."""

@@ -1,0 +1,149 @@
+"""Which rank failed first, and why, from the logs of them all."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from launcher.engines.phases import PHASES
+from launcher.engines.signatures import ECHO, SIGNATURES, Signature
+from launcher.errors import Finding, error, warning
+from launcher.node.record import Record
+from launcher.planning.hostlist import fold
+
+_ROUTINE = re.compile(r"\b(INFO|DEBUG|WARNING)\b")
+_EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(: |$)|: error: ")
+_PROCESS_PREFIX = re.compile(
+    r"^(\x1b\[[\d;]*m|\([\w .-]+ pid=\d+\)|\[rank\d+\]:| |ERROR [\d: -]+\[[\w./]+:\d+\])+"
+)
+_FRAME = re.compile(r'File ".*", line \d+|^[\^~ ]*$|Traceback \(most recent')
+_SIGNALS = {
+    134: "aborted",
+    137: "was killed",
+    139: "crashed (segmentation fault)",
+    143: "was stopped",
+}
+
+
+@dataclass(frozen=True)
+class Witness:
+    """One container, at the moment that its group failed."""
+
+    record: Record
+    lines: Sequence[str]  # the end of its log
+    exit_code: int | None = None  # None while it runs
+    out_of_memory: bool = False
+    phase: str = ""
+
+
+def describe_rank(record: Record) -> str:
+    if record.role == "router":
+        return "router"
+    group = f"{'replica' if record.role == 'engine' else record.role} {record.replica}, "
+    return f"{group if record.routed else ''}rank {record.rank}"
+
+
+def diagnose(witnesses: Sequence[Witness], seconds: float | None = None) -> Finding:
+    """`witnesses` has the dead first, in the order of their deaths."""
+    culprit = witnesses[0]
+    if only_echoes(culprit):
+        knows = [
+            w for w in witnesses if (clue := known_cause(w.lines)) and not clue[0].may_be_an_echo
+        ]
+        raised = [w for w in witnesses if _own_exception(w.lines) and not only_echoes(w)]
+        died = [w for w in witnesses if w.exit_code is not None and not only_echoes(w)]
+        culprit = next(iter(knows + raised + died), culprit)
+
+    record = culprit.record
+    after = "" if seconds is None else f" after {seconds:.0f} s"
+    opening = f"{record.deployment} failed on {record.node} ({describe_rank(record)}){after}"
+    during = f" while {culprit.phase}" if culprit.phase else ""
+    if culprit.out_of_memory:
+        return error(
+            "host-out-of-memory",
+            f"{opening}: the kernel killed it for want of memory{during}",
+            "raise memory under [resources], or free memory on the node",
+            node=record.node,
+            evidence=last_words(culprit.lines),
+        )
+    if clue := known_cause(culprit.lines):
+        signature, line = clue
+        message = f"{opening}: {signature.cause}{during}"
+        return error(
+            signature.code, message, signature.fix, node=record.node, evidence=[_bare(line)]
+        )
+    code = culprit.exit_code
+    fate = "raised an error" if code is None else _SIGNALS.get(code, f"exited with code {code}")
+    return error(
+        "rank-exited",
+        f"{opening}: it {fate}{during}",
+        "look for whoever killed it, and in the node's `dmesg` for the out-of-memory killer"
+        if code == 137
+        else "the cause is not one that the launcher knows: read this rank's log",
+        node=record.node,
+        evidence=last_words(culprit.lines),
+    )
+
+
+def slowest(witnesses: Sequence[Witness]) -> Witness:
+    """The rank that the others most likely wait for."""
+    return min(witnesses, key=lambda witness: PHASES.index(witness.phase))
+
+
+def describe_phases(witnesses: Sequence[Witness]) -> str:
+    nodes_by_phase: dict[str, list[str]] = {}
+    for witness in sorted(witnesses, key=lambda witness: PHASES.index(witness.phase)):
+        nodes_by_phase.setdefault(witness.phase, []).append(witness.record.node)
+    return "; ".join(f"{phase} on {fold(nodes)}" for phase, nodes in nodes_by_phase.items())
+
+
+def known_cause(lines: Sequence[str]) -> tuple[Signature, str] | None:
+    alarming = [line for line in reversed(lines) if not _ROUTINE.search(line)]
+    matches = ((s, line) for s in SIGNATURES for line in alarming if s.matches(line))
+    return next(matches, None)
+
+
+def last_words(lines: Sequence[str], count: int = 4) -> list[str]:
+    """Its own error if it has one, and its last lines that say something."""
+    said = [text for text in map(_bare, lines) if not _FRAME.search(text)]
+    if exception := _own_exception(lines):
+        following = [text for text in said[-count + 1 :] if _EXCEPTION.search(text)]
+        return list(dict.fromkeys([_bare(exception), *following]))
+    return said[-count:]
+
+
+def _own_exception(lines: Sequence[str]) -> str | None:
+    raised = (line for line in reversed(lines) if _EXCEPTION.search(line))
+    return next((x for x in raised if not _ROUTINE.search(x) and not ECHO.search(x)), None)
+
+
+def only_echoes(witness: Witness) -> bool:
+    """Whether all that it says is that another process failed."""
+    if witness.out_of_memory:
+        return False
+    if clue := known_cause(witness.lines):
+        return clue[0].may_be_an_echo
+    return not _own_exception(witness.lines) and any(map(ECHO.search, witness.lines))
+
+
+def _bare(line: str) -> str:
+    return _PROCESS_PREFIX.sub("", line).rstrip()[:600]
+
+
+def hangs_after_error(witness: Witness) -> bool:
+    """A rank that has raised a fatal error may wait for its peers instead of exiting."""
+    return known_cause(witness.lines[-30:]) is not None
+
+
+def explain_tcp_fallback(witness: Witness) -> Finding:
+    if "/dev/infiniband" not in witness.record.options:
+        fix = "the container has no /dev/infiniband: load ib_uverbs there, and check ib_disable"
+    elif any("No device found" in line for line in witness.lines):
+        fix = "NCCL found no RDMA device: check that the image has libibverbs, and check ib_hca"
+    else:
+        fix = "look for NCCL_IB_DISABLE or NCCL_NET in [env], and for NET/IB in the log"
+    return warning(
+        "nccl-over-tcp",
+        "traffic between the nodes runs over TCP, not RDMA, which is several times slower",
+        fix,
+        node=witness.record.node,
+    )

@@ -1,0 +1,116 @@
+"""The containers of one group of engines."""
+
+from dataclasses import replace
+
+from launcher.config.cluster import Node
+from launcher.engines.engine import API_KEY, Rank
+from launcher.errors import warning
+from launcher.node.record import Record
+from launcher.planning import runtime
+from launcher.planning.draft import Draft, expand, template_variables
+from launcher.planning.network import Network, choose_network
+from launcher.planning.placement import Placement
+from launcher.planning.plan import Container, Group
+from launcher.planning.rails import Rails, choose_rails, network_env
+from launcher.planning.secrets import (
+    api_key_secrets,
+    ray_secrets,
+)
+
+_RANKS_WITH_ROSTER = 8
+
+
+def engine_group(draft: Draft, placement: Placement) -> Group:
+    nodes, role = placement.nodes, placement.pool.role
+    if draft.intent.router:
+        network = draft.cluster_network
+    else:
+        network = choose_network(nodes, draft.survey, loopback=draft.intent.backend != "ray")
+    # Prefill and decode groups send to each other, even when each has a single node.
+    rails = choose_rails(nodes, draft.survey, network) if role == "engine" else draft.cluster_rails
+    names = {None, *(node.name for node in nodes)}
+    draft.findings += (f for f in network.findings + rails.findings if f.node in names)
+    if len(nodes) > placement.fewest_nodes:
+        draft.findings.append(
+            warning(
+                "spread-wider",
+                f"a group spans {len(nodes)} nodes, as no {placement.fewest_nodes} had enough "
+                "free GPUs; this is slower",
+                "free some GPUs, or set required_nodes to insist",
+            )
+        )
+    shared = draft.group_record(placement.slot, nodes, placement.pool.head, placement.sizes)
+    containers = (
+        _engine(draft, placement, rank, shared, network, rails) for rank in range(len(nodes))
+    )
+    needs = draft.intent.engine.requirements(role, draft.intent.backend)
+    return Group(tuple(containers), placement.sizes, needs)
+
+
+def _engine(
+    draft: Draft, placement: Placement, index: int, shared: Record, network: Network, rails: Rails
+) -> Container:
+    intent, seat, ports = draft.intent, placement.seats[index], draft.ports[placement.slot]
+    node, facts = seat.node, draft.survey.facts[seat.node.name]
+    process = placement.pool.workers if index else placement.pool.head
+    link, own_rails = network.links[node.name], rails.ports[node.name]
+    head_address = _meeting_address(draft, placement.nodes[0], network)
+    variables = template_variables(link, head_address, index, own_rails)
+    host = link.address if intent.router else draft.front_host(node, variables)
+    serves = index == 0 and not intent.router
+    # Every rank gets the key: SGLang's workers are servers too.
+    keys = api_key_secrets(intent, draft.secrets, process.args)
+    rank = Rank(
+        placement.pool.role,
+        index,
+        len(placement.seats),
+        len(seat.gpus),
+        placement.sizes,
+        intent.model and facts.resolve(expand(intent.model, variables)),
+        intent.revision,
+        intent.backend,
+        intent.recipe.entrypoint,
+        tuple(expand(arg, variables) for arg in process.args),
+        link.address,
+        head_address,
+        host,
+        ports.api,
+        ports.private.start,
+        rdma_devices=tuple(dict.fromkeys(port.device for port in own_rails)),
+        unified_memory=facts.unified_memory,
+        tls=serves and draft.secrets.tls is not None,
+        api_key=draft.secrets.api_key is not None and keys[API_KEY] is draft.secrets.api_key,
+    )
+    invocation = intent.engine.invocation(rank)
+    env = network_env(node, link, own_rails)
+    if rank.nodes > 1 and facts.rdma_ports and not node.nccl.ib_disable:
+        # NCCL falls back to TCP in silence, unless it is asked to say what it chose.
+        env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+    binds_api = index == 0 or intent.engine.workers_bind_port
+    record = replace(
+        shared,
+        rank=index,
+        node=node.name,
+        roster=shared.roster if index < _RANKS_WITH_ROSTER else (),
+        address=link.address,
+        host=host,
+        tls=rank.tls,
+        gpus=seat.gpus,
+        ports=(*[ports.api] * binds_api, *ports.private),
+    )
+    around = runtime.engine_runtime(
+        intent.recipe, intent.model, facts, seat.gpus, rdma=not node.nccl.ib_disable
+    )
+    invocation = replace(invocation, env={**env, **invocation.env})
+    secrets = {**draft.secrets.shared, **keys}
+    if intent.backend == "ray":
+        last = draft.survey.deployment(intent.name).latest.get(placement.slot)
+        secrets = ray_secrets(draft.secrets, last.containers if last else ()) | secrets
+    spec = draft.spec(node, process, invocation, around, secrets, record, variables)
+    return Container(node, spec, link, own_rails, variables)
+
+
+def _meeting_address(draft: Draft, head: Node, network: Network) -> str:
+    cluster = draft.survey.cluster
+    pinned = cluster.master_ib_ip if head.name == cluster.nodes[0].name else None
+    return pinned or network.links[head.name].address

@@ -1,0 +1,41 @@
+"""Files and node facts in, a Plan out."""
+
+from collections.abc import Collection
+
+from launcher.planning.draft import ROUTER, Draft
+from launcher.planning.engine_group import engine_group
+from launcher.planning.intent import Intent
+from launcher.planning.placement import Placement, place
+from launcher.planning.plan import Plan
+from launcher.planning.ports import Demand, assign_ports
+from launcher.planning.router_group import router_group
+from launcher.planning.secrets import (
+    Secrets,
+)
+from launcher.planning.survey import Survey
+
+
+def make_plan(
+    intent: Intent, secrets: Secrets, survey: Survey, launch: str, only: Collection[str] = ()
+) -> Plan:
+    """`launch` tells this start's containers from earlier ones; `only` limits the nodes."""
+    placements = place(intent, survey, only)
+    demands = [_demand(placement, intent) for placement in placements]
+    router_node = placements[0].nodes[0]
+    if intent.router:
+        demands.append(Demand(ROUTER, False, [router_node.name], [router_node.name], 1))
+    ports = assign_ports(demands, intent, survey)
+
+    draft = Draft(intent, secrets, survey, launch, ports)
+    groups = [engine_group(draft, placement) for placement in placements]
+    if intent.router:
+        groups.append(router_group(draft, intent.router, router_node, groups))
+    findings = tuple(dict.fromkeys(draft.findings))
+    return Plan(intent.name, survey.cluster.name, tuple(groups), findings)
+
+
+def _demand(placement: Placement, intent: Intent) -> Demand:
+    names = [node.name for node in placement.nodes]
+    api_nodes = names if intent.engine.workers_bind_port else names[:1]
+    private = intent.engine.private_ports(placement.sizes)
+    return Demand(placement.slot, intent.router is not None, api_nodes, names, private)
