@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from launcher.cli import completion
+
 
 @dataclass(frozen=True)
 class Globals:
@@ -14,14 +16,35 @@ class Globals:
 
 
 RecipeArgument = Annotated[
-    str, typer.Argument(metavar="RECIPE", help="A name or a path, with an optional :VARIANT.")
+    str,
+    typer.Argument(
+        metavar="RECIPE",
+        help="A name or a path, with an optional :VARIANT.",
+        autocompletion=completion.recipes,
+    ),
 ]
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The deployment.")]
+NameArgument = Annotated[
+    str,
+    typer.Argument(metavar="NAME", help="The deployment.", autocompletion=completion.deployments),
+]
+OptionalNameArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="[NAME]", help="One deployment.", autocompletion=completion.deployments),
+]
 ClusterOption = Annotated[
-    str | None, typer.Option("--cluster", metavar="NAME", help="The cluster to use.")
+    str | None,
+    typer.Option(
+        "--cluster", metavar="NAME", help="The cluster to use.", autocompletion=completion.clusters
+    ),
 ]
 NodeOption = Annotated[
-    list[str] | None, typer.Option("--node", metavar="NAME", help="Only this node; repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--node",
+        metavar="NAME",
+        help="Only this node; repeatable.",
+        autocompletion=completion.nodes,
+    ),
 ]
 SetOption = Annotated[
     list[str] | None,

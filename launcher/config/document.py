@@ -51,7 +51,10 @@ class Document:
 def read_document(path: Path) -> Document:
     here = Path.cwd()
     label = str(path.relative_to(here) if path.is_relative_to(here) else path)
-    text = _decode(_read(path, label), label)
+    return parse_document(read_text(path, label), label)
+
+
+def parse_document(text: str, label: str) -> Document:
     document = Document(label, text, _parse(text, label))
     _refuse_newer_schema(document)
     return document
@@ -77,9 +80,10 @@ def walk(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
             yield from walk(item, (*path, key))
 
 
-def _read(path: Path, label: str) -> bytes:
+def read_text(path: Path | None, label: str) -> str:
+    """Without a path, standard input."""
     try:
-        with path.open("rb") as file:
+        with path.open("rb") if path else open(0, "rb", closefd=False) as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as problem:
         cause = (problem.strerror or "unknown cause").lower()
@@ -90,7 +94,7 @@ def _read(path: Path, label: str) -> bytes:
     if len(raw) > MAX_BYTES:
         fix = "check that this is the right file; keep long texts in files of their own"
         raise BadInput(error("file-too-large", "the file is over 1 MiB", fix, where=label))
-    return raw
+    return _decode(raw, label)
 
 
 def _decode(raw: bytes, label: str) -> str:

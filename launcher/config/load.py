@@ -1,22 +1,20 @@
 """Finds cluster.toml and recipes on this machine, and loads them."""
 
-import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from launcher.config import variants
 from launcher.config.cluster import ClusterFile
 from launcher.config.cross_checks import cross_check
-from launcher.config.document import Document, read_document
+from launcher.config.document import Document, parse_document, read_document
 from launcher.config.loaded import Inventory, LoadedRecipe
+from launcher.config.model_id import is_model_id
+from launcher.config.places import RECIPE_FILE, absolute, exists, find_cluster_file, recipes_by_name
 from launcher.config.recipe import Recipe
 from launcher.config.validation import nearest, refusal, slipped_keys, validate
 from launcher.config.values import KeyPath, shown
 from launcher.config.variants import Variant
 from launcher.errors import BadInput, Finding, error
-
-RECIPE_FILE = "recipe.toml"
 
 _THIS_MACHINE = {
     "clusters": [{"name": "local", "nodes": [{"name": "local", "ssh_ip": "local"}]}],
@@ -29,7 +27,7 @@ _ALSO_FLAGS = {"model", "revision", "host", "port", "prefill", "decode"} | {
 
 
 def load_inventory(explicit: Path | None) -> Inventory:
-    path = _find_cluster_file(explicit)
+    path = find_cluster_file(explicit)
     if path is None:
         return Inventory(ClusterFile.model_validate(_THIS_MACHINE), None, Path.cwd())
     document = read_document(path)
@@ -71,16 +69,39 @@ def load_variants(
     return _load_each(path, document, chosen, settings, known=findings)
 
 
+def load_text(
+    text: str,
+    name: str,
+    folder: Path,
+    settings: Sequence[str] = (),
+    engine_args: Sequence[str] = (),
+) -> LoadedRecipe:
+    """A recipe that has no file. Only its settings may hold paths, and those start at `folder`."""
+    document = parse_document(text, f"the recipe of {name}")
+    path = folder / "recipes" / name / RECIPE_FILE
+    (loaded,) = _load_each(
+        path, document, variants.select(document, "base"), settings, engine_args, folder=folder
+    )
+    return loaded
+
+
 def list_recipes(inventory: Inventory) -> list[Path]:
-    package = Path(__file__).parent.parent
-    shipped = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
-    by_name: dict[str, Path] = {}
-    for folder in (inventory.folder / "recipes", Path.cwd() / "recipes", shipped):
-        with suppress(OSError):
-            for path in (entry / RECIPE_FILE for entry in sorted(folder.iterdir())):
-                if _exists(path):
-                    by_name.setdefault(path.parent.name, path)
-    return list(by_name.values())
+    return list(recipes_by_name(inventory.folder).values())
+
+
+def names_a_model(reference: str) -> bool:
+    """A path that exists wins over a Hugging Face id."""
+    return is_model_id(reference) and not exists(absolute(reference))
+
+
+def unknown_recipe(name: str, inventory: Inventory) -> BadInput:
+    named = recipes_by_name(inventory.folder)
+    guess = nearest(name.removesuffix(f"/{RECIPE_FILE}").rstrip("/").rpartition("/")[2], named)
+    listed = f"one of: {', '.join(named)}" if named else f"create recipes/NAME/{RECIPE_FILE}"
+    fix = f"did you mean {guess}?" if guess else f"give a recipe's path, or {listed}"
+    if is_model_id(name) and not absolute(name).parent.is_dir():
+        fix = f"for a model, save what `launcher serve {name} --print-recipe` prints as a recipe"
+    return BadInput(error("unknown-recipe", f"there is no recipe {shown(name)}", fix))
 
 
 def _load_each(
@@ -90,6 +111,7 @@ def _load_each(
     settings: Sequence[str],
     engine_args: Sequence[str] = (),
     known: Iterable[Finding] = (),
+    folder: Path | None = None,
 ) -> list[LoadedRecipe]:
     keys = set(Recipe.model_fields)
     slipped = list(slipped_keys(document, {"env": keys, "flags": keys - _ALSO_FLAGS}))
@@ -98,7 +120,7 @@ def _load_each(
     for variant in chosen:
         try:
             layered = Variant(variant.name, variant.layers + on_top)
-            loaded.append(_load_variant(path, layered, engine_args, slipped))
+            loaded.append(_load_variant(path, folder or path.parent, layered, engine_args, slipped))
         except BadInput as problem:
             findings += problem.findings
     if findings:
@@ -107,7 +129,7 @@ def _load_each(
 
 
 def _load_variant(
-    path: Path, variant: Variant, engine_args: Sequence[str], known: list[Finding]
+    path: Path, folder: Path, variant: Variant, engine_args: Sequence[str], known: list[Finding]
 ) -> LoadedRecipe:
     data, in_layers = variants.merged(variant.layers), variants.locator(variant.layers)
     own_args = data.get("args", [])
@@ -119,39 +141,18 @@ def _load_variant(
     def locate(key_path: KeyPath) -> str:
         return "the command line" if key_path in appended else in_layers(key_path)
 
-    recipe = validate(Recipe, data, path.parent, locate, known)
+    recipe = validate(Recipe, data, folder, locate, known)
     name = path.parent.name if path.name == RECIPE_FILE else path.stem
-    return LoadedRecipe(recipe, name, variant.name, path, path.parent, locate)
-
-
-def _find_cluster_file(explicit: Path | None) -> Path | None:
-    if named := explicit or os.environ.get("LAUNCHER_CONFIG"):
-        return _absolute(named)
-    usual = map(_absolute, ("cluster.toml", "~/.config/launcher/cluster.toml"))
-    return next(filter(_exists, usual), None)
+    return LoadedRecipe(recipe, name, variant.name, path, path.parent, locate, data)
 
 
 def _find_recipe(reference: str, inventory: Inventory) -> tuple[Path, str]:
-    named = {path.parent.name: path for path in list_recipes(inventory)}
+    named = recipes_by_name(inventory.folder)
     before, _, after = reference.rpartition(":")
     # The whole reference comes first, because a path may hold a colon.
     for name, selector in ((reference, ""), (before, after)):
         if name in named:
             return named[name], selector
-        if name and _exists(path := _absolute(name)):
+        if name and exists(path := absolute(name)):
             return (path / RECIPE_FILE if path.is_dir() else path), selector
-    name = before or reference
-    guess = nearest(name, named)
-    listed = f"one of: {', '.join(named)}" if named else f"create recipes/NAME/{RECIPE_FILE}"
-    fix = f"did you mean {guess}?" if guess else f"give a recipe's path, or {listed}"
-    raise BadInput(error("unknown-recipe", f"there is no recipe {shown(name)}", fix))
-
-
-def _absolute(written: str | Path) -> Path:
-    """Leaves symbolic links alone: the folder's name is the one that the user sees."""
-    return Path(os.path.abspath(os.path.expanduser(written)))  # noqa: PTH100, PTH111
-
-
-def _exists(path: Path) -> bool:
-    """A broken link counts, so that it is reported and not passed over for another file."""
-    return os.path.lexists(path)
+    raise unknown_recipe(before or reference, inventory)

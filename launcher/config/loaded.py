@@ -1,8 +1,9 @@
 """The two files once they are read: their models, and where they came from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from launcher.config.cluster import ClusterFile
 from launcher.config.recipe import Recipe
@@ -24,6 +25,7 @@ class LoadedRecipe:
     path: Path
     folder: Path
     locate: Callable[[KeyPath], str] | None = field(default=None, repr=False, compare=False)
+    written: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     def where(self, *key_path: str | int) -> str:
         """The "file:line" that set a key or an element, or the option that did."""

@@ -1,11 +1,13 @@
-"""Reading and checking recipes, without a node."""
+"""Reading, checking and saving recipes, without a node."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from launcher.config.load import list_recipes, load_variants
 from launcher.config.loaded import Inventory, LoadedRecipe
-from launcher.errors import BadInput, Finding, errors_in
+from launcher.config.places import RECIPE_FILE, find_cluster_file, recipes_by_name
+from launcher.errors import BadInput, Finding, error, errors_in
 from launcher.planning.intent import read_intent
 from launcher.planning.secrets import exposures
 
@@ -32,6 +34,29 @@ def review_recipes(
     if references:
         return [_review(inventory, name, name, settings) for name in references]
     return [_review(inventory, str(p), p.parent.name, settings) for p in list_recipes(inventory)]
+
+
+def save_recipe(name: str, text: str) -> Path:
+    path = Path("recipes", name, RECIPE_FILE)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as problem:
+        if isinstance(problem, FileExistsError):
+            finding = error("recipe-exists", f"{problem.filename} exists", "give another --name")
+        else:
+            message = f"cannot write {path}: {(problem.strerror or 'unknown cause').lower()}"
+            finding = error("unwritable-file", message, "run it in a folder that you may write to")
+        raise BadInput(finding) from None
+    return path
+
+
+def reference_to(path: Path, config: Path | None) -> str:
+    """A recipe's name, unless one beside cluster.toml has taken it."""
+    cluster_file = find_cluster_file(config)
+    found = recipes_by_name(cluster_file.parent if cluster_file else Path.cwd())[path.parent.name]
+    return path.parent.name if found.resolve() == path.resolve() else str(path.parent)
 
 
 def _review(inventory: Inventory, reference: str, name: str, settings: Sequence[str]) -> Review:

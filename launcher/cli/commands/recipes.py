@@ -2,6 +2,7 @@ from typing import Annotated
 
 import typer
 
+from launcher.cli import completion
 from launcher.cli.options import JsonOption, SetOption
 from launcher.cli.text import table
 
@@ -31,7 +32,12 @@ def recipes(invocation: typer.Context, as_json: JsonOption = False) -> None:
 def validate(
     invocation: typer.Context,
     references: Annotated[
-        list[str] | None, typer.Argument(metavar="[RECIPE]...", help="Without any: all of them.")
+        list[str] | None,
+        typer.Argument(
+            metavar="[RECIPE]...",
+            help="Without any: all of them.",
+            autocompletion=completion.recipes,
+        ),
     ] = None,
     settings: SetOption = None,
     as_json: JsonOption = False,

@@ -1,0 +1,46 @@
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from launcher.cli.options import JsonOption
+
+
+def import_recipe(
+    invocation: typer.Context,
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The file, or - for stdin.")],
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The recipe's name, if not the model's."),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Turn a command, a compose file or another tool's recipe into a recipe.
+
+    Reads vLLM and SGLang commands, the `docker run` around one, compose services, and the recipes
+    of sparkrun and spark-vllm-docker. Writes recipes/NAME/recipe.toml, and runs nothing.
+
+    Example: launcher import compose.yaml --name chat
+    """
+    from launcher.cli.running import reporting
+    from launcher.config.document import read_text
+    from launcher.importing.convert import convert
+    from launcher.operations.recipes import reference_to, save_recipe
+
+    with reporting(invocation, as_json) as terminal:
+        source = None if file == Path("-") else file
+        if not source and sys.stdin.isatty():
+            terminal.say("paste the command, then press Ctrl-D on an empty line")
+        label = str(source or "stdin")
+        imported = convert(read_text(source, label), label, name)
+        path = save_recipe(imported.name, imported.text)
+        terminal.report(imported.findings)
+        if as_json:
+            saved = {"name": imported.name, "path": str(path)}
+            terminal.json({**saved, "findings": terminal.findings_as_json()})
+        else:
+            terminal.result(f"wrote {path}")
+            reference = reference_to(path, invocation.obj.config)
+            terminal.say(f"next: launcher serve {shlex.quote(reference)}")

@@ -1,0 +1,67 @@
+"""A first request to a deployment, as text that works when it is pasted."""
+
+import json
+import shlex
+from dataclasses import dataclass
+from typing import Any
+
+from launcher.engines.tasks import Task
+
+_REQUESTS: dict[Task, tuple[str, dict[str, Any]]] = {
+    # Not chat, which a model without a chat template refuses.
+    "generate": ("completions", {"prompt": "Hello,", "max_tokens": 16}),
+    "embed": ("embeddings", {"input": "Hello"}),
+    "rerank": ("rerank", {"query": "Hello", "documents": ["Hi", "Bye"]}),
+}
+_ANSWERS = {"generate": "reply.choices[0].text", "embed": "reply.data[0].embedding[:4]"}
+
+
+@dataclass(frozen=True)
+class Api:
+    url: str
+    model: str
+    task: Task
+    key_variable: str | None = None
+    ca_file: str | None = None
+
+
+def curl_example(api: Api) -> str:
+    path, fields = _REQUESTS[api.task]
+    body = json.dumps({"model": api.model, **fields})
+    lines = [f"curl {shlex.quote(f'{api.url}/{path}')}", "-H 'Content-Type: application/json'"]
+    lines += [f'-H "Authorization: Bearer ${api.key_variable}"'] if api.key_variable else []
+    lines += [f"--cacert {shlex.quote(api.ca_file)}"] if api.ca_file else []
+    return " \\\n  ".join([*lines, f"-d {shlex.quote(body)}"])
+
+
+def python_example(api: Api) -> str:
+    path, fields = _REQUESTS[api.task]
+    modules = ["os"] * bool(api.key_variable) + ["ssl"] * bool(api.ca_file) + ["openai"]
+    key = f"os.environ[{_literal(api.key_variable)}]" if api.key_variable else '"none"'
+    lines, options = [f"import {', '.join(modules)}"], [f"base_url={_literal(api.url)}"]
+    options.append(f"api_key={key}")
+    if api.ca_file:
+        lines.append(f"tls = ssl.create_default_context(cafile={_literal(api.ca_file)})")
+        options.append("http_client=openai.DefaultHttpxClient(verify=tls)")
+    lines.append(_call("client = openai.OpenAI", options))
+    body = {"model": api.model, **fields}
+    if api.task in _ANSWERS:
+        arguments = [f"{name}={_literal(value)}" for name, value in body.items()]
+        lines.append(_call(f"reply = client.{path}.create", arguments))
+    else:
+        arguments = [f'"/{path}"', f"body={_literal(body)}", "cast_to=object"]
+        lines.append(_call("reply = client.post", arguments))
+    return "\n".join([*lines, f"print({_ANSWERS.get(api.task, 'reply')})"])
+
+
+def _call(function: str, arguments: list[str]) -> str:
+    """Within 80 columns where it can be."""
+    joined = ", ".join(arguments)
+    if len(function) + len(joined) <= 78:
+        return f"{function}({joined})"
+    lines = [joined] if len(joined) <= 75 else arguments
+    return "\n".join([f"{function}(", *(f"    {line}," for line in lines), ")"])
+
+
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

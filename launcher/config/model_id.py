@@ -1,0 +1,15 @@
+"""A Hugging Face id, given where a recipe's name or path is expected."""
+
+import re
+
+_ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+
+def is_model_id(text: str) -> bool:
+    return _ID.fullmatch(text) is not None and not text.endswith(".toml")
+
+
+def deployment_name(model: str) -> str:
+    """The last part of an id or a path, in lower case."""
+    last = model.rstrip("/").rpartition("/")[2].lower()
+    return re.sub(r"[^\w.+-]+", "-", last).strip("-.")[:80] or "model"

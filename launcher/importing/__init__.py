@@ -1,0 +1,1 @@
+"""Other tools' commands and files, turned into recipes. No I/O, and nothing read is ever run."""
