@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import getpass
 import logging
+import select
 import signal
 import sys
 import traceback
@@ -91,6 +92,15 @@ def at_the_keyboard() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
+
+
+async def reader_gone() -> NoReturn:
+    """Notices a closed pipe without writing to it, as `logs --follow | head` needs."""
+    pipe = select.poll()
+    pipe.register(sys.stdout, 0)
+    while not any(events & select.POLLERR for _, events in pipe.poll(0)):
+        await asyncio.sleep(0.2)
+    raise BrokenPipeError
 
 
 def _ask_secret(prompt: str) -> str:

@@ -1,5 +1,6 @@
 """Which GPUs on which nodes each group gets."""
 
+import re
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -81,7 +82,9 @@ class _Floor:
     def suits(self, pool: Pool, name: str) -> bool:
         wanted = (pool.hardware or "").casefold()
         facts = self.survey.facts[name]
-        return not (wanted and facts.probed) or any(wanted in g.name.casefold() for g in facts.gpus)
+        whole_words = rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9])"  # an H20 is no H200
+        names = (gpu.name.casefold() for gpu in facts.gpus)
+        return not (wanted and facts.probed) or any(re.search(whole_words, n) for n in names)
 
     def shapes(self, pool: Pool) -> list[Shape]:
         """The ways to spread one group, on the fewest nodes first."""

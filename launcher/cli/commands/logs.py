@@ -34,15 +34,16 @@ def logs(
 
     Example: launcher logs qwen3-0.6b --follow --tail 50
     """
-    from launcher.cli.running import bad_usage, run
+    from launcher.cli.running import bad_usage, reader_gone, run
     from launcher.cli.views.output import show_log_line
     from launcher.operations import logs as operation
+    from launcher.operations.tasks import first_of
 
     async def work(context: "Context", terminal: "Terminal") -> None:
         if since and not re.fullmatch(_SINCE, since):
             raise bad_usage(f"--since {since} is no time", "write 10m, 2h or 2026-01-31T09:00:00Z")
         query = operation.LogQuery(follow, tail, since, node or ())
         show = partial(show_log_line, as_json=as_json, timestamps=timestamps, flush=follow)
-        await operation.logs(context, name, cluster, query, show)
+        await first_of(operation.logs(context, name, cluster, query, show), reader_gone())
 
     run(invocation, as_json, work)

@@ -1,0 +1,73 @@
+"""The command of every rank of every layout, through the engines' own parsers."""
+
+import pytest
+
+from launcher.engines.catalog import ENGINES
+from launcher.engines.flags import meanings
+from tests.paper import PUBLISHED, pasted, plan_of, survey_of
+
+SHARED = [
+    {},
+    {"tensor_parallel_size": 8, "revision": "v1", "port": 9000, "host": "::"},
+    {"tensor_parallel_size": 16},
+    {"tensor_parallel_size": 8, "required_nodes": 2},
+    {"tensor_parallel_size": 2, "data_parallel_size": 4},
+    {"tensor_parallel_size": 8, "replicas": 2},
+    {"prefill": {"tensor_parallel_size": 16}, "decode": {"replicas": 2}},
+]
+LAYOUTS = {
+    "vllm": [
+        *SHARED,
+        {"data_parallel_size": 16, "flags": {"api-server-count": 2}},
+        {"tensor_parallel_size": 16, "data_parallel_size": 2},
+        {"tensor_parallel_size": 16, "distributed_backend": "ray"},
+        {"data_parallel_size": 16, "distributed_backend": "ray"},
+        {"args": ["-tp", "4", "-pcp", "4"], "flags": {"speculative-config": {"method": "ngram"}}},
+    ],
+    "sglang": [*SHARED, {"tensor_parallel_size": 16, "args": ["--attn-dp-size", "16"]}],
+}
+SIZES = {
+    "vllm": ("tensor_parallel_size", "pipeline_parallel_size"),
+    "sglang": ("tp_size", "pp_size"),
+}
+
+
+@pytest.mark.parametrize("engine", LAYOUTS)
+def test_every_layout_parses_to_what_was_planned(engine, parse):
+    program = ENGINES[engine].program
+    ranks = [
+        (group, container.spec)
+        for keys in LAYOUTS[engine]
+        for group in plan_of(survey_of(8, 8, 8, 8), engine=engine, **keys).groups
+        for container in group.containers
+        if container.spec.argv[: len(program)] == program
+    ]
+    results = parse(engine, [spec.argv[len(program) :] for _, spec in ranks])
+    for (group, spec), result in zip(ranks, results, strict=True):
+        assert "error" not in result, (spec.argv, result)
+        args = result["args"]
+        assert [args[key] for key in SIZES[engine]] == [group.sizes.tensor, group.sizes.pipeline]
+        if "ray" not in spec.argv:
+            assert (args["nnodes"], args["node_rank"]) == (spec.record.size, spec.record.rank)
+        if spec.record.rank == 0:
+            assert args["port"] == spec.record.port
+
+    # No flag of the engine's own is taken for an abbreviation of one of ours.
+    ours = ENGINES[engine].adopted_flags.keys() | ENGINES[engine].reserved_flags
+    theirs = {"--" + name.replace("_", "-") for name in results[0]["args"]}
+    assert len(theirs) > 100
+    assert {flag for flag in theirs - ours if meanings(flag, ours)} == set()
+
+
+def test_published_vllm_commands_mean_the_same_after_planning(parse):
+    commands = [command for command in PUBLISHED if command["head_argv"][0] == "vllm"]
+    if not commands:
+        pytest.skip("there is no file of published commands beside the checkout")
+    planned = [plan_of(survey_of(8, 8), model=None, **pasted(command)) for command in commands]
+    argvs = [pasted(command)["args"] for command in commands]
+    argvs += [plan.containers[0].spec.argv[2:] for plan in planned]
+    results = [result["args"] for result in parse("vllm", argvs)]
+    placement = {"host", "nnodes", "master_addr", "master_port", "data_parallel_rpc_port"}
+    for before, after in zip(results, results[len(commands) :], strict=False):
+        changed = {key for key in before if before[key] != after[key]}
+        assert changed <= placement | {"distributed_executor_backend"}

@@ -1,0 +1,92 @@
+"""The installed command, where it needs no node."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+LAUNCHER = Path(sys.executable).with_name("launcher")
+# An alias that cannot resolve: a command that tried to connect would exit 1, not 2.
+CLUSTERS = "".join(
+    f'[[clusters]]\nname = "{name}"\nnodes = [{{ name = "n0", ssh_ip = "n0.invalid" }}]\n'
+    for name in ("prod", "lab")
+)
+
+
+@pytest.fixture
+def launcher(tmp_path):
+    (tmp_path / "cluster.toml").write_text(CLUSTERS)
+
+    def run(*words, recipe='name = "x"\nmodel = "org/model"\n'):
+        (tmp_path / "recipes/chat").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "recipes/chat/recipe.toml").write_text(recipe)
+        env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin", "PYTHONWARNINGS": "default"}
+        return subprocess.run(
+            [LAUNCHER, *words], cwd=tmp_path, env=env, capture_output=True, text=True
+        )
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("serve chat", "prod, lab"),
+        ("serve chat --cluster nope", "prod, lab"),
+        ("serve chat --cluster lab --node n7", "no node n7"),
+        ("serve chat --cluster lab --set required_nodes=2", "needs 2 nodes"),
+        ("serve chat --cluster lab -- --node-rank 1", "--node-rank is the launcher's"),
+        ("serve chat --no-probe", "--dry-run"),
+        ("exec --cluster lab --alias nope", "no alias nope"),
+        ("exec -- true", "--cluster"),
+        ("logs chat --since yesterday", "10m"),
+        ("stop", "--all"),
+        ("status --config absent.toml", "absent.toml"),
+    ],
+)
+def test_bad_usage_exits_2_before_any_node_is_touched(launcher, words, said):
+    result = launcher(*words.split())
+    assert (result.returncode, result.stdout) == (2, "")
+    assert said in result.stderr and "  fix: " in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_every_mistake_comes_with_its_line_and_spelling(launcher):
+    recipe = 'name = "x"\nmodel = "a/b"\ntensor_paralel_size = 2\n[enviroment]\nA = "1"\n'
+    result = launcher("validate", "chat", recipe=recipe)
+    assert result.returncode == 2
+    for expected in ("recipe.toml:3", "tensor_parallel_size", "recipe.toml:4", "env"):
+        assert expected in result.stderr
+    assert "Traceback" in launcher("serve", "chat", "--verbose", recipe=recipe).stderr
+    finding = json.loads(launcher("serve", "chat", "--json", recipe=recipe).stdout)["findings"][0]
+    assert finding.keys() >= {"severity", "code", "node", "message", "fix"}
+
+
+def test_a_plan_as_json(launcher):
+    words = ["serve", "chat", "--cluster=lab", "--dry-run", "--no-probe", "--json"]
+    result = launcher("--config", "cluster.toml", *words, "--", "--verbose")
+    plan = json.loads(result.stdout)
+    (group,) = plan["groups"]
+    assert (plan["name"], plan["cluster"]) == ("chat", "lab")
+    assert (group["role"], group["replica"]) == ("engine", 0)
+    assert group["containers"][0].keys() >= {"node", "rank", "image", "argv", "env"}
+    assert group["containers"][0]["argv"][:4] == ["vllm", "serve", "org/model", "--verbose"]
+    assert "8 GPUs on n0" in result.stderr and "Warning" not in result.stderr
+
+
+def test_recipes_are_listed_with_their_variants(launcher):
+    recipe = 'name = "x"\nmodel = "a/b"\n[override_big]\ntensor_parallel_size = 2\n'
+    assert "\nchat:override_big" in launcher("recipes", recipe=recipe).stdout
+    broken = recipe + 'args = ["-tp", "4"]\n'
+    assert launcher("validate", "chat", recipe=broken).returncode == 2
+    assert launcher("validate", "chat:base", recipe=broken).returncode == 0
+
+
+def test_help_loads_no_heavy_library():
+    command = [sys.executable, "-X", "importtime", LAUNCHER, "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"asyncssh", "pydantic", "asyncio", "structlog", "plotly", "yaml"}

@@ -1,0 +1,56 @@
+"""Which rank is blamed, and for what."""
+
+import pytest
+
+from launcher.node.record import read_record
+from launcher.planning.diagnosis import Witness, diagnose
+from tests.paper import plan_of, survey_of
+
+HEAD, WORKER = (c.spec.record for c in plan_of(survey_of(1, 1), required_nodes=2).containers)
+PREFIX = "(Worker_TP1 pid=88) ERROR 01-02 03:04:05 [multiproc_executor.py:870] "
+FOLLOW_ON = [
+    "RuntimeError: [gloo/transport/tcp/pair.cc:544] Connection closed by peer [10.0.0.2]:4711",
+    "RuntimeError: Engine core initialization failed. See root cause above.",
+]
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate", "gpu-out-of-memory"),
+        ("ValueError: Free memory on device (3/80 GiB) is less than desired", "gpu-occupied"),
+        ("ValueError: No available memory for the cache blocks.", "no-room-for-kv-cache"),
+        ("vllm: error: unrecognized arguments: --typo", "bad-flag"),
+        ("gpu1:9:9 [0] NCCL WARN Call to ibv_modify_qp failed with 61", "rdma-wrong-gid"),
+        ("OSError: [Errno 98] Address already in use", "port-taken"),
+        ("KeyError: 'rope_type'", "rank-exited"),
+    ],
+)
+@pytest.mark.parametrize("worker_exit", [1, None])
+def test_the_real_error_wins_over_an_echo_that_came_first(line, code, worker_exit):
+    worker = Witness(WORKER, ["INFO loading", PREFIX + line, "INFO shutting down"], worker_exit)
+    finding = diagnose([Witness(HEAD, FOLLOW_ON, 1), worker], 41)
+    assert (finding.code, finding.node, finding.evidence) == (code, "n1", (line,))
+    assert finding.message.startswith("chat failed on n1 (rank 1) after 41 s: ")
+
+
+def test_healthy_lines_are_no_cause():
+    lines = [
+        "INFO Free memory on device (78/80 GiB) on startup",
+        "WARNING User-specified max_model_len (9) is greater; ImportError: optional",
+        "the last thing that it said",
+    ]
+    finding = diagnose([Witness(WORKER, lines, 137), Witness(HEAD, ["NCCL error: remote"], 1)])
+    assert (finding.code, finding.node) == ("rank-exited", "n1")
+    assert "was killed" in finding.message and finding.evidence[-1] == lines[-1]
+
+
+def test_the_kernels_killer_is_named():
+    finding = diagnose([Witness(HEAD, FOLLOW_ON, 137, out_of_memory=True)])
+    assert finding.code == "host-out-of-memory"
+
+
+def test_labels_read_back_whole_and_newer_ones_are_not_guessed_at():
+    assert read_record(HEAD.labels()) == HEAD
+    assert read_record(HEAD.labels() | {"launcher.schema": "2"}) is None
+    assert read_record(HEAD.labels() | {"launcher.record": "{}"}) is None
