@@ -11,8 +11,9 @@ from launcher.errors import ClusterFailure, Finding, error, info
 from launcher.node.api import python
 from launcher.node.command import Command
 from launcher.operations.context import Context
+from launcher.operations.trials import running_trials
 from launcher.planning.hostlist import fold
-from launcher.transport.fanout import every
+from launcher.transport.fanout import each
 from launcher.transport.fleet import Stream
 
 _ALL_PAIRS_UP_TO = 16
@@ -33,44 +34,53 @@ class _Path:
     listens: bool  # else a refusal says nothing about a firewall
 
 
+@dataclass(frozen=True)
+class _Listener:
+    station: Station
+    stream: Stream
+    lines: AsyncIterator[bytes]
+    high_port: int
+    meeting_port_open: bool
+
+
 async def check_reachability(
     context: Context, stations: Sequence[Station], meeting_port: int, *, hold_port: bool
 ) -> list[Finding]:
     """The first station is the head. `hold_port` listens on the meeting port in its stead."""
-    async with contextlib.AsyncExitStack() as streams:
+    head = stations[0]
 
-        async def open_station(index: int) -> tuple[Stream, AsyncIterator[bytes], Any]:
-            station, mode = stations[index], "hold" if hold_port and index == 0 else "observe"
-            argv = (*python("reach.py"), station.address, str(0 if index else meeting_port), mode)
-            stream = await streams.enter_async_context(
-                context.fleet.stream(station.node, station.run(argv))
-            )
-            lines = stream.lines()
-            return stream, lines, await _reply(lines, station)
+    async def listen(station: Station) -> _Listener:
+        mode = "hold" if hold_port else "observe"
+        port = meeting_port if station is head else 0
+        command = station.run((*python("reach.py"), station.address, str(port), mode))
+        stream = await trials.start(station.node, command)
+        lines = stream.lines()
+        return _Listener(station, stream, lines, *await _reply(lines))
 
-        async def try_paths(index: int) -> list[tuple[Station, _Path, str]]:
-            paths = [
-                _Path(stations[peer], opened[peer][2][0], "high ports", listens=True)
-                for peer in _peers(index, len(stations))
-            ]
-            if index:
-                paths.append(
-                    _Path(stations[0], meeting_port, f"port {meeting_port}", opened[0][2][1])
-                )
-            stream, lines, _ = opened[index]
-            await stream.write(
-                json.dumps([[p.target.address, p.port] for p in paths]).encode() + b"\n"
-            )
-            outcomes = await _reply(lines, stations[index])
-            return [(stations[index], *pair) for pair in zip(paths, outcomes, strict=True)]
+    async def try_paths(index: int) -> list[tuple[Station, _Path, str]]:
+        own, first = listeners[index], listeners[0]
+        paths = [
+            _Path(listeners[peer].station, listeners[peer].high_port, "high ports", listens=True)
+            for peer in _peers(index, len(listeners))
+        ]
+        if index and first.station is head:
+            paths.append(_Path(head, meeting_port, f"port {meeting_port}", first.meeting_port_open))
+        targets = json.dumps([[path.target.address, path.port] for path in paths])
+        await own.stream.write(targets.encode() + b"\n")
+        return [(own.station, *pair) for pair in zip(paths, await _reply(own.lines), strict=True)]
 
-        try:
-            opened = await every(range(len(stations)), open_station)
-            tried = await every(range(len(stations)), try_paths)
-        except ClusterFailure as failure:
-            nodes = fold(finding.node or "" for finding in failure.findings)
-            return [info("network-unchecked", f"the network could not be tested from {nodes}")]
-    return _blocked([attempt for attempts in tried for attempt in attempts])
+    async with running_trials(context) as trials:
+        listeners = [x for x in await each(stations, listen) if isinstance(x, _Listener)]
+        results = await each(range(len(listeners)), try_paths)
+    attempts = [attempt for tried in results if isinstance(tried, list) for attempt in tried]
+    # A listener that went away refuses connections, which says nothing about the network.
+    heard = {source.node.name for source, _, _ in attempts}
+    findings = _blocked([attempt for attempt in attempts if attempt[1].target.node.name in heard])
+    if untested := [station.node.name for station in stations if station.node.name not in heard]:
+        message = f"connections to and from {fold(untested)} could not be tested"
+        fix = "this takes python3 there, or the image of a recipe: `launcher doctor RECIPE`"
+        findings.append(info("network-unchecked", message, fix))
+    return findings
 
 
 def _peers(index: int, count: int) -> list[int]:
@@ -79,11 +89,12 @@ def _peers(index: int, count: int) -> list[int]:
     return sorted(set(range(count) if everyone else (0, (index + 1) % count)) - {index})
 
 
-async def _reply(lines: AsyncIterator[bytes], station: Station) -> Any:
+async def _reply(lines: AsyncIterator[bytes]) -> Any:
     async for line in lines:
         with contextlib.suppress(ValueError):
-            return json.loads(line)
-    raise ClusterFailure(info("network-unchecked", "no answer", node=station.node.name))
+            if isinstance(reply := json.loads(line), list):
+                return reply
+    raise ClusterFailure
 
 
 def _blocked(attempts: Sequence[tuple[Station, _Path, str]]) -> list[Finding]:

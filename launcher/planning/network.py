@@ -3,16 +3,17 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from ipaddress import IPv4Network, IPv6Network
+from ipaddress import IPv4Network, IPv6Network, ip_address
 
 from launcher.config.cluster import Node
 from launcher.errors import Finding, error, info, warning
 from launcher.node.facts import Interface, NodeFacts
-from launcher.planning.hostlist import fold
+from launcher.planning.hostlist import fold, fold_by
 from launcher.planning.survey import Survey
 
 # Bridges of container runtimes and hypervisors have one subnet everywhere, and lead nowhere.
 _HOST_ONLY = re.compile(r"docker|br-[0-9a-f]{12}|virbr|lxcbr|lxdbr|cni|podman")
+_TUNNEL = re.compile(r"wg|tun|tap|zt|tailscale|nebula")
 
 Subnet = IPv4Network | IPv6Network
 
@@ -42,6 +43,10 @@ def nccl_selects(pattern: str, name: str) -> bool:
     return excludes
 
 
+def is_host_only(interface: str) -> bool:
+    return _HOST_ONLY.match(interface) is not None
+
+
 def pinned_address(node: Node, survey: Survey) -> str | None:
     first = node.name == survey.cluster.nodes[0].name
     return node.ib_ip or (survey.cluster.master_ib_ip if first else None)
@@ -55,7 +60,7 @@ def choose_network(nodes: Sequence[Node], survey: Survey, *, loopback: bool = Tr
     if len(nodes) == 1 and loopback and not pinned:
         return Network({nodes[0].name: Link("127.0.0.1", "lo")})
 
-    offers = {node.name: _offers(node, survey) for node in nodes}
+    offers = {node.name: _offers(node, survey, len(nodes) == 1) for node in nodes}
     subnet = _best_shared_subnet(offers, survey)
     links, findings, chosen = {}, [], {}
     for node in nodes:
@@ -67,6 +72,7 @@ def choose_network(nodes: Sequence[Node], survey: Survey, *, loopback: bool = Tr
             links[node.name] = _assumed(node, survey, alone=False)
             findings.append(_no_interface(node, survey))
     if len(nodes) > 1 and not findings:
+        findings += _stray_master(nodes[0], survey)
         findings += _describe(chosen, subnet)
     return Network(links, tuple(findings))
 
@@ -79,17 +85,19 @@ def _assumed(node: Node, survey: Survey, alone: bool) -> Link:
     return Link("127.0.0.1", interface or "lo") if alone else Link(node.ssh_ip, interface)
 
 
-def _offers(node: Node, survey: Survey) -> list[Interface]:
+def _offers(node: Node, survey: Survey, alone: bool) -> list[Interface]:
     interfaces = survey.facts[node.name].interfaces
     if address := pinned_address(node, survey):
-        return [interface for interface in interfaces if interface.ip == address]
+        return [interface for interface in interfaces if _has(interface, address)]
     pattern = node.nccl.socket_ifname
+    if alone and pattern and not pattern.startswith("^"):
+        return [i for i in interfaces if i.up and nccl_selects(pattern, i.name)]
     return [
         interface
         for interface in interfaces
         if interface.up
         and not interface.address.ip.is_loopback
-        and not _HOST_ONLY.match(interface.name)
+        and not is_host_only(interface.name)
         and (not pattern or nccl_selects(pattern, interface.name))
     ]
 
@@ -103,6 +111,7 @@ def _best_shared_subnet(offers: Mapping[str, list[Interface]], survey: Survey) -
     def merit(subnet: Subnet) -> tuple[int, ...]:
         ends = [(interface, survey.facts[name]) for name, interface in members[subnet].items()]
         return (
+            not any(_TUNNEL.match(end.name) for end, _ in ends),
             not any(end.wireless for end, _ in ends),
             all(_carries_rdma(end, facts) for end, facts in ends),
             min(end.megabits or 0 for end, _ in ends),
@@ -141,11 +150,23 @@ def _no_interface(node: Node, survey: Survey) -> Finding:
     return error("no-fabric-interface", message, fix, node=node.name, evidence=has)
 
 
+def _stray_master(head: Node, survey: Survey) -> list[Finding]:
+    """Beside an ib_ip, master_ib_ip chooses no interface, yet the ranks meet at it."""
+    master = survey.cluster.master_ib_ip if head.name == survey.cluster.nodes[0].name else None
+    if not master or any(_has(i, master) for i in survey.facts[head.name].interfaces):
+        return []
+    message = f"no interface has the address {master}"
+    fix = "correct master_ib_ip in cluster.toml, or remove it"
+    return [error("no-fabric-interface", message, fix, node=head.name)]
+
+
+def _has(interface: Interface, address: str) -> bool:
+    return interface.address.ip == ip_address(address)  # IPv6 has many spellings
+
+
 def _describe(chosen: Mapping[str, Interface], subnet: Subnet | None) -> list[Finding]:
-    by_name: dict[str, list[str]] = {}
-    for node, interface in chosen.items():
-        by_name.setdefault(interface.name, []).append(node)
-    over = ", ".join(f"{name} on {fold(nodes)}" for name, nodes in by_name.items())
+    by_name = fold_by({node: interface.name for node, interface in chosen.items()})
+    over = ", ".join(f"{name} on {nodes}" for name, nodes in by_name.items())
     where = f"on {subnet}" if subnet else "over routed addresses, as they share no subnet"
     findings = [info("fabric-chosen", f"the ranks meet {where}: {over}")]
     if wireless := [node for node, interface in chosen.items() if interface.wireless]:

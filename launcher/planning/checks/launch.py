@@ -4,31 +4,84 @@ from collections.abc import Iterator, Sequence
 from ipaddress import ip_address
 
 from launcher.engines.engine import API_KEY
-from launcher.engines.flags import flag_value
-from launcher.errors import Finding, error, info, warning
-from launcher.node.facts import GIB
+from launcher.errors import Finding, warning
+from launcher.node.facts import NodeFacts
 from launcher.node.probe import ASSUMED_GPUS
+from launcher.planning.checks import gpus, hosts
+from launcher.planning.checks.cluster import Audit, audit_fabric, audit_gpus
+from launcher.planning.checks.fabric import Peer
+from launcher.planning.checks.model import check_model
 from launcher.planning.hostlist import fold
 from launcher.planning.intent import Intent
 from launcher.planning.plan import Container, Group, Plan
-from launcher.planning.ports import port_holders
 from launcher.planning.survey import Survey
 
 # A hook may put these right, so they are judged after the hooks have run.
-CURABLE = frozenset({"port-in-use", "gpu-busy", "path-missing", "cache-read-only"})
+CURABLE = frozenset(
+    {"port-in-use", "gpu-busy", "path-missing", "cache-read-only", "disk-full", "disk-low"}
+    | {"link-down", "mtu-differs", "rdma-port-down", "rdma-hca-unmatched", "rdma-devices-missing"}
+    | {"rdma-wrong-gid", "image-differs"}
+)
 
 
 def check_launch(
     intent: Intent, plan: Plan, starting: Sequence[Group], survey: Survey
 ) -> list[Finding]:
+    """What is wrong. What could not be told is left for `doctor` to say."""
+    audit = audit_launch(intent, plan, starting, survey)
+    problems = [f for found in audit.values() for f in found if f.severity != "info"]
+    return list(dict.fromkeys([*plan.findings, *problems]))
+
+
+def audit_launch(intent: Intent, plan: Plan, starting: Sequence[Group], survey: Survey) -> Audit:
+    audit = {"plan": [*plan.findings, *_open_api(plan), *_assumptions(plan, survey)]}
+    groups = [group for group in starting if group.sizes]
     containers = [container for group in starting for container in group.containers]
-    findings = [*plan.findings, *_open_api(plan), *_assumptions(plan, survey)]
-    for container in containers:
-        findings += _ports(container, survey)
-        findings += _gpus(container, intent, survey)
-        findings += _paths(container, survey)
-    findings += _limits(containers, survey)
-    return list(dict.fromkeys(findings))
+    if not containers or not survey.facts[containers[0].node.name].probed:
+        return audit
+
+    def facts_of(some: Sequence[Container]) -> dict[str, NodeFacts]:
+        return {c.node.name: survey.facts[c.node.name] for c in some}
+
+    engines = [container for group in groups for container in group.containers]
+    on_gpus = [container for container in engines if container.spec.record.gpus]
+    nodes, engine_nodes = facts_of(containers), facts_of(engines)
+    asked = intent.recipe.resources
+    audit |= audit_gpus(facts_of(on_gpus), (f for c in on_gpus for f in _busy(c, survey)))
+    audit["disks"] = [f for n, facts in nodes.items() for f in hosts.check_disks(n, facts)]
+    audit["paths"] = [f for n, facts in engine_nodes.items() for f in hosts.check_paths(n, facts)]
+    audit["ports"] = [f for c in containers for f in hosts.check_ports(c.spec.record, survey)]
+    audit["images"] = [
+        finding
+        for tag in dict.fromkeys(container.spec.image for container in containers)
+        for finding in hosts.check_image(
+            tag, facts_of([c for c in plan.containers if c.spec.image == tag])
+        )
+    ]
+    if asked.cpu or asked.memory or asked.shm:
+        audit["[resources]"] = [
+            f for n, facts in engine_nodes.items() for f in hosts.check_resources(n, facts, asked)
+        ]
+    if groups:
+        audit["model"] = list(check_model(intent, groups, survey))
+    rdma_groups = [_peers(some, survey) for some in _talking_over_rdma(groups)]
+    return audit | audit_fabric(nodes, _peers(containers, survey), rdma_groups)
+
+
+def _busy(container: Container, survey: Survey) -> Iterator[Finding]:
+    name, spec = container.node.name, container.spec
+    return gpus.check_busy(name, survey.facts[name], spec.record.gpus, gpus.share_insisted_on(spec))
+
+
+def _peers(containers: Sequence[Container], survey: Survey) -> list[Peer]:
+    return [Peer(c.node.name, survey.facts[c.node.name], c.link, c.spec.env) for c in containers]
+
+
+def _talking_over_rdma(groups: Sequence[Group]) -> list[Sequence[Container]]:
+    """The ranks of each group, or with prefill and decode, all the engines."""
+    if groups and groups[0].record.role != "engine":
+        return [[container for group in groups for container in group.containers]]
+    return [group.containers for group in groups if len(group.containers) > 1]
 
 
 def is_loopback(host: str) -> bool:
@@ -64,73 +117,3 @@ def _assumptions(plan: Plan, survey: Survey) -> Iterator[Finding]:
         f"no node was asked, so this assumes {', '.join(assumed)}",
         "leave out --no-probe, or set gpus, ib_ip and socket_ifname in cluster.toml",
     )
-
-
-def _ports(container: Container, survey: Survey) -> Iterator[Finding]:
-    record = container.spec.record
-    holders = port_holders(survey, record.node, record.deployment)
-    for port in holders.keys() & set(record.ports):
-        yield error(
-            "port-in-use",
-            f"port {port} is taken by {holders[port]}",
-            "stop that, change port, or remove the key to get the next free port",
-            node=record.node,
-        )
-
-
-def memory_share(intent: Intent, argv: Sequence[str]) -> float | None:
-    """The share of each GPU that vLLM insists on. SGLang adapts to what is free."""
-    if intent.engine.name != "vllm":
-        return None
-    try:
-        return float(flag_value(argv, "--gpu-memory-utilization") or 0.9)
-    except ValueError:
-        return None
-
-
-def _gpus(container: Container, intent: Intent, survey: Survey) -> Iterator[Finding]:
-    record = container.spec.record
-    given_up = {index for found in survey.running_on(record.node) for index in found.record.gpus}
-    share = memory_share(intent, container.spec.argv)
-    for gpu in survey.facts[record.node].gpus:
-        if gpu.index in record.gpus and gpu.index not in given_up and gpu.busy:
-            used, total = gpu.used or 0, gpu.memory or 0
-            report = error if share and total - used < total * share else warning
-            yield report(
-                "gpu-busy",
-                f"other work holds {used / GIB:.0f} of GPU {gpu.index}'s {total / GIB:.0f} GiB",
-                "find it with `launcher exec -- nvidia-smi`, or lower the engine's share of memory",
-                node=record.node,
-            )
-
-
-def _paths(container: Container, survey: Survey) -> Iterator[Finding]:
-    if container.spec.record.role == "router":
-        return
-    node, facts = container.node.name, survey.facts[container.node.name]
-    for path in facts.missing_paths:
-        yield error(
-            "path-missing",
-            f"{path} does not exist, or the SSH user cannot see it",
-            "create it there, or correct the recipe",
-            node=node,
-        )
-    if not facts.cache.writable:
-        yield warning(
-            "cache-read-only",
-            f"{facts.account.name} cannot write to {facts.cache.hub}",
-            f"run `sudo chown -R {facts.account.name} {facts.cache.home}`, or set hf_cache_dir",
-            node=node,
-        )
-
-
-def _limits(containers: Sequence[Container], survey: Survey) -> Iterator[Finding]:
-    limited = [c for c in containers if not survey.facts[c.node.name].docker.can_raise_limits]
-    if limited:
-        report = warning if any(container.rails for container in limited) else info
-        yield report(
-            "limits-not-raised",
-            f"Docker on {fold(c.node.name for c in limited)} cannot raise limits, so containers "
-            "keep its own limit on locked memory",
-            "for RDMA, start Docker there with an unlimited memlock" if report is warning else "",
-        )

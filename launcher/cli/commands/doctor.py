@@ -1,0 +1,57 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import ClusterOption, JsonOption, NodeOption, SetOption
+
+if TYPE_CHECKING:
+    from launcher.cli.terminal import Terminal
+    from launcher.operations.context import Context
+
+
+def doctor(
+    invocation: typer.Context,
+    recipe: Annotated[
+        str | None, typer.Argument(metavar="[RECIPE]", help="Check this recipe on the cluster too.")
+    ] = None,
+    cluster: ClusterOption = None,
+    node: NodeOption = None,
+    settings: SetOption = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Run the image's parser, and a real all-reduce.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check the nodes and the network between them, and launch nothing.
+
+    Example: launcher doctor qwen3-0.6b --deep
+    """
+    from launcher.cli.running import bad_usage, run
+    from launcher.cli.views import checkup as view
+    from launcher.config.load import load_recipe
+    from launcher.errors import errors_in
+    from launcher.operations import doctor as operation
+    from launcher.operations.credentials import load_secrets
+    from launcher.operations.preparation import Request
+    from launcher.planning.intent import read_intent
+
+    async def work(context: "Context", terminal: "Terminal") -> int:
+        checkups = []
+        if recipe is not None:
+            intent = read_intent(load_recipe(recipe, context.inventory, settings or ()))
+            request = Request(intent, load_secrets(intent), cluster, node or ())
+            checkups.append(await operation.check_recipe(context, request, thorough=deep))
+            view.show(terminal, checkups[-1])
+        elif deep or settings:
+            option = "--deep" if deep else "--set"
+            raise bad_usage(f"{option} needs a recipe", "name one: launcher doctor RECIPE")
+        else:
+            for chosen in operation.clusters_to_check(context, cluster, node or ()):
+                checkups.append(await operation.check_cluster(context, chosen))
+                view.show(terminal, checkups[-1])
+        if as_json:
+            listed = list(map(view.as_json, checkups))
+            terminal.json({"findings": terminal.findings_as_json(), "clusters": listed})
+        return int(bool(errors_in(terminal.findings)))
+
+    run(invocation, as_json, work)

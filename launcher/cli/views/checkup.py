@@ -1,0 +1,43 @@
+"""What `doctor` found."""
+
+from dataclasses import asdict
+from typing import Any
+
+from launcher.cli.terminal import Terminal
+from launcher.operations.doctor import Checkup
+from launcher.planning.hostlist import fold
+
+_BACKENDS = {"nccl": "NCCL", "gloo": "Gloo"}
+
+
+def show(terminal: Terminal, checkup: Checkup) -> None:
+    """The worst comes last, where the eye falls."""
+    order = ("info", "warning", "error")
+    terminal.report(sorted(checkup.findings, key=lambda finding: order.index(finding.severity)))
+    if not terminal.as_json:
+        terminal.result(_summary(checkup))
+
+
+def as_json(checkup: Checkup) -> dict[str, Any]:
+    return {
+        "name": checkup.cluster,
+        "nodes": checkup.nodes,
+        "well": checkup.well,
+        "all_reduce": list(map(asdict, checkup.bandwidths)),
+    }
+
+
+def _summary(checkup: Checkup) -> str:
+    def counted(severity: str) -> str:
+        count = sum(finding.severity == severity for finding in checkup.findings)
+        return f"{count or 'no'} {severity}{'s' * (count != 1)}"
+
+    verdict = f"{counted('error')}, {counted('warning')}"
+    lines = [f"{checkup.cluster} ({fold(checkup.nodes)}): {verdict}"]
+    lines += [f"  found well: {', '.join(checkup.well)}"] if checkup.well else []
+    lines += (
+        f"  all-reduce among {each.ranks} ranks on {fold(each.nodes)}: "
+        f"{_BACKENDS[each.backend]} over {each.transport}, {each.gigabits:.2f} Gb/s"
+        for each in checkup.bandwidths
+    )
+    return "\n".join(lines)

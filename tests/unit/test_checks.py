@@ -1,0 +1,280 @@
+"""The choice of network and rails, and the checks, on clusters that exist only as facts."""
+
+from dataclasses import replace
+from ipaddress import ip_interface
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from launcher.config.cluster import ClusterFile
+from launcher.errors import BadInput
+from launcher.node.facts import GIB, Docker, Gid, Gpu, Image, Interface, ModelFiles, RdmaPort
+from launcher.node.probe import assume_facts, read_image
+from launcher.planning.checks.launch import audit_launch, check_launch
+from launcher.planning.checks.model_shape import weight_bytes
+from launcher.planning.first_cluster import node_entries
+from launcher.planning.hostlist import expand, fold
+from launcher.planning.network import choose_network, nccl_selects
+from launcher.planning.rails import choose_rails
+from launcher.planning.survey import Survey
+from launcher.planning.trials import nccl_transport
+from tests.paper import intent_of, plan_of
+
+LLAMA = {"num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80}
+
+
+def nic(name, address, **details):
+    return Interface(name, ip_interface(address), **{"mtu": 1500} | details)
+
+
+def cluster_of(*changes, nccl=None, **cluster_keys):
+    """Healthy nodes with eight GPUs of 80 GiB. Each change replaces facts of one; `nics` adds."""
+    nodes = [{"name": f"n{i}", "ssh_ip": f"n{i}"} for i in range(len(changes))]
+    for node, change in zip(nodes, changes, strict=True):
+        node.update(change.get("keys", {}))
+    tables = {"clusters": [{"name": "c", "nodes": nodes, **cluster_keys}]}
+    cluster = ClusterFile.model_validate(tables | {"nccl": {"c": nccl or {}}}).clusters[0]
+    facts = {}
+    for index, (node, change) in enumerate(zip(cluster.nodes, changes, strict=True)):
+        assumed = assume_facts(node, "ops")
+        usual = [nic("lo", "127.0.0.1/8"), nic("eno1", f"10.0.0.{index + 1}/24")]
+        healthy = {
+            "probed": True,
+            "cpus": 64,
+            "memory": 128 * GIB,
+            "gpus": tuple(Gpu(i, "H100", 80 * GIB, 0, "580") for i in range(8)),
+            "interfaces": (*usual, *change.get("nics", ())),
+            "management_ip": f"10.0.0.{index + 1}",
+            "rdma_device_files": True,
+            "docker": Docker(gpu_runtime=True, free_disk=100 * GIB),
+            "cache": replace(assumed.cache, free_disk=100 * GIB),
+        }
+        own = {key: value for key, value in change.items() if key not in ("nics", "keys")}
+        facts[node.name] = replace(assumed, **healthy | own)
+    return Survey(cluster, 25000, facts)
+
+
+def problems(survey, **keys):
+    keys = {"host": "127.0.0.1", **keys}
+    plan = plan_of(survey, **keys)
+    found = check_launch(intent_of(**keys), plan, plan.groups, survey)
+    return [finding for finding in found if finding.severity != "info"]
+
+
+def verdicts(survey, **keys):
+    return sorted(f"{f.severity} {f.code} {f.node or ''}".strip() for f in problems(survey, **keys))
+
+
+def port(device="mlx5_0", active=True, layer="Ethernet", rate=200, netdev="fab0", v2_at=3):
+    gids = (Gid(1, "RoCE v2", netdev, None), Gid(v2_at - 1, "IB/RoCE v1", netdev, "10.1.0.1"))
+    gids += (Gid(v2_at, "RoCE v2", netdev, "10.1.0.1"),)
+    return RdmaPort(device, 1, active, layer, rate, (netdev,), gids)
+
+
+@pytest.mark.parametrize(
+    ("nics", "chosen"),
+    [
+        ([("fab0", "10.1.0.{}/24")], "fab0"),
+        ([("wlp1s0", "192.168.1.{}/24", {"wireless": True})], "eno1"),
+        ([("docker0", "172.17.0.{}/16"), ("usb0", "169.254.3.1/24")], "eno1"),
+        ([("wg0", "10.9.0.{}/24")], "eno1"),
+        ([("rail0", "10.{}.0.1/31")], "eno1"),
+        ([("fab0", "10.1.0.{}/24", {"up": False})], "eno1"),
+        ([("a", "10.1.0.{}/24", {"megabits": 1}), ("b", "10.2.0.{}/24", {"megabits": 9})], "b"),
+        ([("fab0", "fd00::{}/64")], "fab0"),
+    ],
+)
+def test_the_best_shared_network_is_chosen(nics, chosen):
+    def node(number):
+        return {"nics": [nic(n[0], n[1].format(number), **(*n, {})[2]) for n in nics]}
+
+    survey = cluster_of(node(1), node(2))
+    links = choose_network(survey.usable, survey).links
+    assert [link.interface for link in links.values()] == [chosen] * 2
+
+
+def test_pinned_addresses_and_interfaces_must_exist():
+    pair = {"required_nodes": 2}
+    wrong = {"keys": {"ib_ip": "10.7.0.1"}}
+    assert verdicts(cluster_of({}, wrong), **pair) == ["error no-fabric-interface n1"]
+    pinned = {"keys": {"ib_ip": "10.0.0.1"}}
+    stray = cluster_of(pinned, {}, master_ib_ip="10.7.0.1")
+    assert verdicts(stray, **pair) == ["error no-fabric-interface n0"]
+    gloo = {"workers": {"env": {"GLOO_SOCKET_IFNAME": "eth0"}}}
+    assert verdicts(cluster_of({}, {}), **pair, **gloo) == ["error no-such-interface n1"]
+    assert verdicts(cluster_of({}, nccl={"socket_ifname": "lo"})) == []
+
+
+def test_nccl_patterns():
+    assert nccl_selects("mlx5_1", "mlx5_10:1") and not nccl_selects("=mlx5_1", "mlx5_10:1")
+    assert nccl_selects("^=mlx5_1", "mlx5_10:1") and not nccl_selects("^lo,docker", "docker0")
+    assert not nccl_selects("mlx5_0:2", "mlx5_0:1")
+
+
+def test_rails_leave_out_the_management_port_and_are_unset_when_unsure():
+    def rails(*ports):
+        nodes = [
+            {"nics": [nic("fab0", f"10.1.0.{i + 1}/24")], "rdma_ports": own}
+            for i, own in enumerate(ports)
+        ]
+        survey = cluster_of(*nodes)
+        chosen = choose_rails(survey.usable, survey, choose_network(survey.usable, survey))
+        return [[p.device for p in own] for own in chosen.ports.values()], chosen.findings[0].code
+
+    both = (port("a"), port("b", netdev="fab1"), port("m", netdev="eno1"), port("s", rate=25))
+    assert rails(both, both) == ([["a", "b"]] * 2, "rails-chosen")
+    assert rails(both, both[:1]) == ([[], []], "rails-unsure")
+    assert rails((port(),), (port(layer="InfiniBand"),)) == ([[], []], "rails-unsure")
+
+
+@pytest.mark.parametrize(
+    ("second", "nccl", "expected"),
+    [
+        ([port(v2_at=5)], {}, []),
+        ([port(v2_at=5)], {"ib_gid_index": 3}, ["error rdma-wrong-gid n1"]),
+        ([port(v2_at=4)], {"ib_gid_index": 3}, ["error rdma-wrong-gid n1"]),
+        ([port()], {"ib_gid_index": 2}, [f"warning rdma-wrong-gid n{i}" for i in (0, 1)]),
+        ([port(v2_at=5)], {"ib_gid_index": 3, "ib_disable": 1}, []),
+        ([port("mlx5_00")], {"ib_hca": "=mlx5_0"}, ["error rdma-hca-unmatched n1"]),
+        ([port(active=False)], {}, ["warning rails-unsure", "warning rdma-port-down n1"]),
+        ([port(active=False), port("mlx5_1")], {}, []),  # cabled to its other port
+    ],
+)
+def test_rdma(second, nccl, expected):
+    survey = cluster_of({"rdma_ports": (port(),)}, {"rdma_ports": tuple(second)}, nccl=nccl)
+    assert verdicts(survey, required_nodes=2) == expected
+    assert verdicts(survey) == []  # one node uses no RDMA
+
+
+def test_limits_are_worth_a_warning_only_with_rdma():
+    limited = {"docker": Docker(gpu_runtime=True, can_raise_limits=False, free_disk=9 * GIB)}
+    assert verdicts(cluster_of(limited, limited), required_nodes=2) == []
+    limited["rdma_ports"] = (port(),)
+    assert verdicts(cluster_of(limited, limited), required_nodes=2) == ["warning limits-not-raised"]
+
+
+def test_a_busy_gpu_blocks_only_an_engine_that_insists_on_its_share():
+    survey = cluster_of({"gpus": (Gpu(0, "H100", 80 * GIB, 30 * GIB, "580"),)})
+    old = {"docker_image": "vllm/vllm-openai:v0.32.0"}
+    assert verdicts(survey, **old) == ["error gpu-busy n0"]
+    assert verdicts(survey, **old, args=["--gpu-memory-utilization=.5"]) == ["warning gpu-busy n0"]
+    assert verdicts(survey) == verdicts(survey, engine="sglang") == ["warning gpu-busy n0"]
+
+
+def test_images():
+    def with_images(*held):
+        survey = cluster_of(*({"images": {"i": image}} for image in held))
+        return verdicts(survey, docker_image="i", required_nodes=len(held))
+
+    overlay = '{"Id": "1", "RootFS": {"Layers": ["a"]}, "Config": {"User": "", "Cmd": null}}'
+    containerd = '{"Id": "2", "RootFS": {"Layers": ["a"]}, "Config": {}}'
+    assert with_images(read_image(overlay), read_image(containerd)) == []
+    assert with_images(Image("1", "x"), *[Image("2", "y")] * 2) == ["error image-differs n0"]
+    assert with_images(*(Image(arch, arch, digests=("i@d",)) for arch in ("arm", "amd"))) == []
+
+
+def holding(config=LLAMA, gibibytes=1, nodes=2, **facts):
+    model = ModelFiles("/m", {"model.safetensors": gibibytes * GIB}, config)
+    return cluster_of(*[{"model": model, **facts}] * nodes)
+
+
+MOE = LLAMA | {"num_local_experts": 8}
+MLA = LLAMA | {"num_key_value_heads": 64, "kv_lora_rank": 512}
+SEVEN = {"num_attention_heads": 28, "num_key_value_heads": 4}
+SPARK = {"gpus": (Gpu(0, "GB10", None, None, "580"),)}
+
+
+@pytest.mark.parametrize(
+    ("survey", "args", "expected"),
+    [
+        (holding(SEVEN), "-tp 8", "error heads-not-divisible"),
+        (holding({"text_config": SEVEN, **LLAMA}), "-tp 8", "error heads-not-divisible"),
+        (holding(SEVEN), "-tp 8 --hf-overrides {}", None),
+        (holding(SEVEN), "-tp 7", "warning kv-heads-not-divisible"),
+        (holding(SEVEN), "--tp-size 8 --dp-size 2 --enable-dp-attention", None),
+        (holding(SEVEN), "--tp-size 8 --attn-dp-size 2", None),
+        (holding(MLA), "-tp 8 -dcp 3", "error bad-context-parallelism"),
+        (holding(MLA), "-tp 8 -dcp 8", None),
+        (holding(), "-tp 8 -dcp 2", "error bad-context-parallelism"),
+        (holding(), "-tp 16 -dcp 2", None),
+        (holding(), "-tp 2 --enable-expert-parallel", "error experts-absent"),
+        (holding({"text_config": MOE}), "-tp 2 --enable-expert-parallel", None),
+        (holding({}), "-tp 7 --enable-expert-parallel", None),
+        (holding(gibibytes=140), "-tp 1", "error weights-too-large"),
+        (holding(gibibytes=140), "-dp 2", "error weights-too-large"),
+        (holding(MOE, 140), "-dp 2", None),
+        (holding(gibibytes=150), "-tp 2", "warning weights-tight"),
+        (holding(gibibytes=140), "--quantization fp8", None),
+        (holding(gibibytes=140), "--cpu-offload-gb 80", None),
+        (holding(LLAMA | {"torch_dtype": "float32"}, 140), "-tp 1", None),
+        (holding(gibibytes=140, **SPARK), "-tp 1", "error weights-too-large"),
+        (holding(gibibytes=140, **SPARK), "-tp 2", None),
+    ],
+)
+def test_the_model_against_the_layout(survey, args, expected):
+    engine = "sglang" if "--tp-size" in args else "vllm"
+    found = verdicts(survey, engine=engine, args=args.split())
+    assert [v for v in found if "unified" not in v] == ([expected] if expected else [])
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.sampled_from([9, 28, 40, 64]), st.integers(1, 1100), st.sampled_from([1, 2, 4, 8, 16]))
+def test_a_suggested_layout_passes_the_checks(heads, gibibytes, tensor):
+    survey = holding({"num_attention_heads": heads, "num_hidden_layers": 32}, gibibytes)
+    for finding in problems(survey, tensor_parallel_size=tensor)[:1]:
+        words = finding.fix.replace(",", "").split()
+        keys = {words[i - 1]: int(words[i + 1]) for i, word in enumerate(words) if word == "="}
+        assert len(keys) == 3 and problems(survey, **keys) == []
+
+
+def test_no_layout_is_suggested_where_none_fits():
+    (finding,) = problems(holding(gibibytes=2000), tensor_parallel_size=8)
+    assert "no layout fits" in finding.fix
+
+
+def test_one_copy_of_the_weights_is_counted():
+    shards = {f"model-0000{i}-of-00002.safetensors": 5 for i in (1, 2)}
+    others = {"consolidated.safetensors": 10, "pytorch_model.bin": 20, "original/model.pth": 30}
+    stale = {f"model-0000{i}-of-00003.safetensors": 3 for i in (1, 2, 3)}
+    assert weight_bytes(shards | others | stale | {"model.fp32.safetensors": 20}) == 10
+    assert weight_bytes({"pytorch_model.bin": 7, "optimizer.bin": 21}) == 7
+    assert weight_bytes({"q4.gguf": 1, "q8.gguf": 2}) is None
+
+
+def test_what_cannot_be_told_is_left_for_doctor():
+    survey = cluster_of({"docker": Docker(gpu_runtime=True)})
+    plan = plan_of(survey, host="127.0.0.1")
+    audit = audit_launch(intent_of(), plan, plan.groups, survey)
+    codes = {finding.code for found in audit.values() for finding in found}
+    assert codes == {"model-unchecked", "disk-unchecked", "image-absent"}
+    assert check_launch(intent_of(), plan, plan.groups, survey) == []
+
+
+def test_nccl_names_its_transport():
+    assert nccl_transport("n0:1:1 [0] NCCL INFO Using network Socket\n") == "TCP"
+    log = "NCCL INFO Using network IB\nNCCL INFO Channel 00/0 : 1[0] -> 0[0] via NET/IB/0/GDRDMA"
+    assert nccl_transport(log) == "RDMA with GPUDirect"
+
+
+@settings(derandomize=True, max_examples=50)
+@given(st.sets(st.from_regex(r"(n|gpu-)[0-9]{1,3}(\.lab)?", fullmatch=True), min_size=1))
+def test_ranges_round_trip(names):
+    assert sorted(expand(fold(sorted(names)))) == sorted(names)
+
+
+@pytest.mark.parametrize("text", ["n[3-1]", "n[1-]", "n[0-999999999]", "n[0-99]x[0-99]"])
+def test_bad_ranges_are_refused(text):
+    with pytest.raises(BadInput):
+        expand(text)
+
+
+def test_hosts_as_people_write_them():
+    assert node_entries(["ops@gpu[08-09].lab:2222", "ops@gpu08.lab:2222"]) == [
+        {"name": f"gpu0{i}", "ssh_ip": f"gpu0{i}.lab", "ssh_user": "ops", "ssh_port": "2222"}
+        for i in (8, 9)
+    ]
+    assert node_entries(["[fd00::1]:22", "fd00::2"]) == [
+        {"name": "n0", "ssh_ip": "[fd00::1]", "ssh_port": "22"},
+        {"name": "n1", "ssh_ip": "fd00::2"},
+    ]
