@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from launcher.cli import completion
 from launcher.cli.options import ClusterOption, JsonOption, NodeOption
 
 if TYPE_CHECKING:
@@ -17,10 +18,19 @@ def execute(
         typer.Argument(metavar="[-- COMMAND]", help="Joined with spaces, and run by sh."),
     ] = None,
     alias: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A command from [exec_aliases].")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="A command from [exec_aliases].", autocompletion=completion.aliases
+        ),
     ] = None,
     inside: Annotated[
-        str | None, typer.Option("--in", metavar="NAME", help="In this deployment's containers.")
+        str | None,
+        typer.Option(
+            "--in",
+            metavar="NAME",
+            help="In this deployment's containers.",
+            autocompletion=completion.deployments,
+        ),
     ] = None,
     cluster: ClusterOption = None,
     node: NodeOption = None,

@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import ClusterOption, JsonOption
+from launcher.cli.options import ClusterOption, JsonOption, OptionalNameArgument
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 def stop(
     invocation: typer.Context,
-    name: Annotated[str | None, typer.Argument(metavar="[NAME]", help="The deployment.")] = None,
+    name: OptionalNameArgument = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Every deployment on the cluster.")
     ] = False,
