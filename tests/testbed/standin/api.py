@@ -1,5 +1,6 @@
 """The head's HTTP API."""
 
+import itertools
 import json
 import os
 import sys
@@ -9,6 +10,7 @@ import time
 from .faults import hang, in_background, say
 
 ANSWER = "Hello from the stand-in engine."
+VERSION = "0.0.0+standin"
 NOT_FOUND = 404, {"detail": "Not Found"}
 GENERATIVE = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
@@ -26,6 +28,7 @@ class Api:
         self._context = config.get("max_position_embeddings", 8192)
         self._running, self._requests = [], []
         self._prompt_tokens = self._tokens = 0
+        self._capacity = threading.Semaphore(int(faults.get("CAPACITY", 10**6)))
         architecture = config.get("architectures", GENERATIVE)[0]
         self._generates = architecture.endswith(GENERATIVE) and not settings.pooling
         self._ranks = architecture.endswith("ForSequenceClassification")
@@ -41,7 +44,8 @@ class Api:
             del self._routes["GET /metrics"]
 
     def _vllm_routes(self):
-        routes = {"GET /health": lambda _: (200, ""), "GET /version": lambda _: (200, {})}
+        routes = {"GET /health": lambda _: (200, "")}
+        routes["GET /version"] = lambda _: (200, {"version": VERSION})
         if not self._faults.get("NO_HEALTH_GENERATE"):
             routes["GET /health_generate"] = lambda query: self._probe(query.get("timeout_s", 20))
         if self._generates:
@@ -120,12 +124,24 @@ class Api:
         in_background(lambda: (self._step(), done.set()))
         return (200, "") if done.wait(float(timeout)) else (503, {"reason": "timeout"})
 
+    def _logprobs(self, tokens):
+        logprob = self._faults.seconds("LOGPROB", -0.5)
+        return {
+            "tokens": tokens,
+            "token_logprobs": [logprob] * len(tokens),
+            "top_logprobs": [{token: logprob} for token in tokens],
+        }
+
     def _complete(self, request, chat):
+        if self._settings.text("disaggregation-mode") and request.get("bootstrap_room") is None:
+            return _error(400, "Disaggregated request received without bootstrap room id.")
         prompt_tokens = len(str(request["messages" if chat else "prompt"]).split())
         self._prompt_tokens += prompt_tokens
         first, *rest = self._faults.get("ANSWER", ANSWER).split(" ")
         tokens = [first, *(f" {word}" for word in rest)]
-        wanted = tokens[: request.get("max_completion_tokens") or request.get("max_tokens")]
+        limit = request.get("max_completion_tokens") or request.get("max_tokens")
+        endless = request.get("ignore_eos") and limit
+        wanted = list(itertools.islice(itertools.cycle(tokens) if endless else tokens, limit))
         finish = "stop" if wanted == tokens else "length"
         usage = {"prompt_tokens": prompt_tokens, "completion_tokens": len(wanted)}
         usage["total_tokens"] = sum(usage.values())
@@ -136,19 +152,24 @@ class Api:
         def reply(text, finish_reason):
             message = {"delta" if streaming else "message": {"role": "assistant", "content": text}}
             content = message if chat else {"text": text}
-            choice = {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+            scored = request.get("logprobs") and not (chat or streaming)
+            logprobs = self._logprobs(wanted) if scored else None
+            choice = {"index": 0, **content, "logprobs": logprobs, "finish_reason": finish_reason}
             return frame | {"choices": [choice]}
 
         def events():
-            for number, token in enumerate(wanted, 1):
-                self._step()
-                yield reply(token, finish if number == len(wanted) else None)
+            try:
+                for number, token in enumerate(wanted, 1):
+                    self._step()
+                    yield reply(token, finish if number == len(wanted) else None)
+            finally:
+                self._capacity.release()
             if (request.get("stream_options") or {}).get("include_usage"):
                 yield frame | {"choices": [], "usage": usage}
             yield "[DONE]"
 
         if streaming:
-            return 200, events()
+            return (200, events()) if self._capacity.acquire(False) else _error(503, "Queue full.")
         for _ in wanted:
             self._step()
         whole = reply("".join(wanted), finish) | {"usage": usage}
@@ -194,6 +215,8 @@ class Api:
             "is_generation": self._generates,
             "tp_size": settings.tp,
             "dp_size": settings.dp,
+            "version": VERSION,
+            "api_key": next(iter(settings.keys), None),
             "disaggregation_mode": settings.text("disaggregation-mode", "null"),
         }
 

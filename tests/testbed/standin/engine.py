@@ -36,6 +36,11 @@ LINES = {
 
 
 def main(engine):
+    if engine == "vllm" and sys.argv[1:3] == ["bench", "serve"]:
+        from . import load
+
+        load.vllm()
+        return
     Rank(Settings(engine, sys.argv[1:])).live()
 
 

@@ -1,0 +1,1 @@
+"""Measuring deployments under load, and checking that two of them answer alike."""

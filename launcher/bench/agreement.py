@@ -1,0 +1,87 @@
+"""Whether two greedy answers to one prompt are the same, up to rounding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    logprob: float | None = None
+    rivals: Mapping[str, float] | None = None  # the likeliest tokens at its position
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    tokens: tuple[Token, ...]
+
+    @property
+    def has_logprobs(self) -> bool:
+        return all(token.logprob is not None for token in self.tokens)
+
+
+@dataclass(frozen=True)
+class Divergence:
+    position: int  # from 0
+    a: str | None  # None where the answer had ended
+    b: str | None
+    near_tie: bool
+
+
+@dataclass(frozen=True)
+class Agreement:
+    prompt: str
+    a: str
+    b: str
+    tokens: int  # of the longer answer
+    agreed_tokens: int
+    first_divergence: Divergence | None
+    max_logprob_difference: float | None
+    match: bool
+
+
+def read_answer(completion: Mapping[str, Any]) -> Answer:
+    """Without log-probabilities, the API tells no tokens, so words stand in for them."""
+    choice = completion["choices"][0]
+    text, scores = choice["text"], choice.get("logprobs") or {}
+    if not (texts := scores.get("tokens")):
+        return _by_words(text)
+    rivals = scores.get("top_logprobs") or [None] * len(texts)
+    return Answer(text, tuple(map(Token, texts, scores["token_logprobs"], rivals)))
+
+
+def judge(prompt: str, a: Answer, b: Answer, tolerance: float) -> Agreement:
+    """After a divergence the two continue different texts, so nothing later is compared."""
+    if not (a.has_logprobs and b.has_logprobs):
+        a, b = _by_words(a.text), _by_words(b.text)
+    pairs, tokens = list(zip(a.tokens, b.tokens, strict=False)), max(len(a.tokens), len(b.tokens))
+    # Engines spell the parts of a character differently, so equal texts settle it.
+    same = a.text == b.text and len(pairs) == tokens
+    differing = (index for index, (x, y) in enumerate(pairs) if x.text != y.text and not same)
+    agreed = next(differing, len(pairs))
+    gaps = [
+        abs(x.logprob - y.logprob)
+        for x, y in pairs[: agreed + 1]
+        if x.logprob is not None and y.logprob is not None
+    ]
+    divergence = None
+    if agreed < tokens:
+        x, y = (side.tokens[agreed] if agreed < len(side.tokens) else None for side in (a, b))
+        near_tie = bool(
+            x and y and _nearly_chose(x, y, tolerance) and _nearly_chose(y, x, tolerance)
+        )
+        divergence = Divergence(agreed, x.text if x else None, y.text if y else None, near_tie)
+    match = all(gap <= tolerance for gap in gaps) and (divergence is None or divergence.near_tie)
+    largest = max(gaps, default=None)
+    return Agreement(prompt, a.text, b.text, tokens, agreed, divergence, largest, match)
+
+
+def _nearly_chose(chosen: Token, other: Token, tolerance: float) -> bool:
+    rival = (chosen.rivals or {}).get(other.text)
+    return rival is not None and chosen.logprob is not None and chosen.logprob - rival <= tolerance
+
+
+def _by_words(text: str) -> Answer:
+    return Answer(text, tuple(map(Token, text.split(" "))) if text else ())

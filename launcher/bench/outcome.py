@@ -1,0 +1,91 @@
+"""What a sweep found, by scenario."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from launcher.bench.judging import pareto_front, shortfalls
+from launcher.bench.results import Failure, Point
+from launcher.bench.scenarios import Variant, Workload
+from launcher.errors import Finding, error
+
+
+@dataclass(frozen=True)
+class Entry:
+    variant: Variant
+    point: Point
+
+    @property
+    def shortfalls(self) -> list[str]:
+        return shortfalls(self.point, self.variant.intent.recipe.acceptance)
+
+
+@dataclass
+class Standings:
+    """Every variant's points for one workload."""
+
+    workload: Workload
+    entries: list[Entry] = field(default_factory=list)
+
+    @property
+    def per_gpu(self) -> bool:
+        """Without GPUs, the whole deployment's throughput is all there is to compare."""
+        return all(entry.point.gpus for entry in self.entries)
+
+    @property
+    def unit(self) -> str:
+        return "tok/s per GPU" if self.per_gpu else "tok/s"
+
+    def throughput(self, entry: Entry) -> float | None:
+        return entry.point.tokens_per_s_per_gpu if self.per_gpu else entry.point.tokens_per_s
+
+    def place(self, entry: Entry) -> tuple[float, float]:
+        return entry.point.tokens_per_s_per_user or 0, self.throughput(entry) or 0
+
+    @property
+    def curves(self) -> dict[Variant, list[Entry]]:
+        curves: dict[Variant, list[Entry]] = {entry.variant: [] for entry in self.entries}
+        for entry in sorted(self.entries, key=lambda entry: entry.point.conc):
+            curves[entry.variant].append(entry)
+        return curves
+
+    @property
+    def front(self) -> list[Entry]:
+        return pareto_front([e for e in self.entries if all(self.place(e))], self.place)
+
+    @property
+    def best(self) -> Entry | None:
+        """The most throughput among accepted points. Dropping requests is no way to win."""
+        accepted = [entry for entry in self.entries if not entry.shortfalls]
+        whole = [entry for entry in accepted if not entry.point.failed_requests]
+        return max(whole or accepted, key=lambda entry: self.place(entry)[::-1], default=None)
+
+    @property
+    def highest_accepted(self) -> dict[Variant, int]:
+        return {
+            variant: max(levels)
+            for variant, entries in self.curves.items()
+            if (levels := [entry.point.conc for entry in entries if entry.point.accepted])
+        }
+
+
+@dataclass
+class Outcome:
+    scenarios: dict[Workload, Standings] = field(default_factory=dict)
+    failures: list[tuple[Variant, Failure]] = field(default_factory=list)
+
+    def enter(self, variant: Variant, workload: Workload, points: Sequence[Point]) -> None:
+        standings = self.scenarios.setdefault(workload, Standings(workload))
+        entries = (Entry(variant, point) for point in points)
+        standings.entries += [entry for entry in entries if entry not in standings.entries]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [
+            error(
+                "nothing-accepted",
+                f"no point of the scenario {standings.workload} is accepted",
+                "try a lower concurrency or another layout, or relax [acceptance]",
+            )
+            for standings in self.scenarios.values()
+            if standings.entries and not standings.best
+        ]

@@ -1,0 +1,177 @@
+"""A sweep as one HTML page that needs no network."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from html import escape
+from typing import Any
+
+from plotly import colors, graph_objects, offline
+
+from launcher.bench import summary
+from launcher.bench.outcome import Entry, Outcome, Standings
+from launcher.bench.scenarios import Variant
+
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; max-width: 1180px;
+       margin: 1.5rem auto; padding: 0 1rem }
+h1 { font-size: 1.5rem; margin: 0 } h2 { font-size: 1.2rem; margin: 1.6rem 0 .5rem }
+p { margin: .3rem 0 } .note { color: #596274 }
+.best { background: #eef6f0; border-left: 4px solid #2e8b57; padding: .4rem .8rem }
+.bad { background: #fcf0ee; border-left: 4px solid #c0392b; padding: .4rem .8rem; margin: .5rem 0 }
+pre { margin: .3rem 0; white-space: pre-wrap; overflow-wrap: anywhere }
+.best pre { user-select: all }
+.pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(420px, 100%), 1fr)) }
+.pair > * { min-width: 0 } .scroll { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: .25rem .6rem; border-bottom: 1px solid #dde1e8; text-align: left }
+.figures :is(th, td):not(:first-child) { text-align: right }
+"""
+_PALETTE = colors.qualitative.D3
+
+Colours = Mapping[Variant, str]
+
+
+def render(outcome: Outcome, serve_command: Callable[[Entry], str]) -> str:
+    measured = [standings for standings in outcome.scenarios.values() if standings.entries]
+    setups = {entry.variant: entry.point for s in measured for entry in s.entries}
+    colours = {variant: _PALETTE[index % len(_PALETTE)] for index, variant in enumerate(setups)}
+    recipes = [p.recipe for p in setups.values()] + [row.recipe for _, row in outcome.failures]
+    title = escape(f"Benchmark of {', '.join(dict.fromkeys(recipes))}")
+    hardware = escape(", ".join(dict.fromkeys(point.hardware for point in setups.values())))
+    parts = [f"<h1>{title}</h1>"]
+    parts += [
+        f'<p class="note">Measured on {hardware}. Throughput counts output tokens.</p>'
+    ] * bool(measured)
+    for variant, failure in outcome.failures:
+        fixes = "\n".join(dict.fromkeys(f"fix: {f['fix']}" for f in failure.findings if f["fix"]))
+        parts.append(
+            f'<div class="bad"><p><b>{escape(variant.reference)}</b> failed: '
+            f"{escape(summary.diagnosis(failure))}</p><pre>{escape(fixes)}</pre></div>"
+        )
+    for standings in measured:
+        parts += _scenario(standings, colours, serve_command)
+    if measured:
+        heading = ["variant", "model", "engine", "layout", "hardware", "cluster", "fingerprint"]
+        rows = [
+            [
+                *(variant.reference, p.model or "", f"{p.engine} {p.engine_version or ''}"),
+                *(p.layout, f"{p.gpus} x {p.hardware}" if p.gpus else p.hardware),
+                *(p.cluster, p.fingerprint[:12]),
+            ]
+            for variant, p in setups.items()
+        ]
+        parts += ["<h2>What was measured</h2>", _table([heading, *rows])]
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<title>{title}</title><link rel="icon" href="data:,"><style>{_STYLE}</style>'
+        f"<script>{offline.get_plotlyjs()}</script></head>\n<body>\n"
+        + "\n".join(parts)
+        + "\n</body></html>\n"
+    )
+
+
+def _scenario(
+    standings: Standings, colours: Colours, serve_command: Callable[[Entry], str]
+) -> Iterator[str]:
+    yield f"<h2>{escape(str(standings.workload))}</h2>"
+    if best := standings.best:
+        words, command = summary.best_in_words(standings, best), serve_command(best)
+        yield f'<div class="best"><p>{escape(words)}</p><pre>{escape(command)}</pre></div>'
+    else:
+        yield '<div class="bad"><p>No point is accepted.</p></div>'
+    yield _trade_off(standings, colours)
+    yield '<p class="note">Numbers are concurrencies. Hollow points are not accepted.</p>'
+    yield '<div class="pair">'
+    yield _latency(standings, colours, "Time to first token, p99 (ms)", "ttft_p99_ms")
+    yield _latency(standings, colours, "Time per output token, p50 (ms)", "tpot_p50_ms")
+    yield "</div>"
+    yield _table(summary.rows(standings), "figures")
+
+
+def _trade_off(standings: Standings, colours: Colours) -> str:
+    chart = _chart("Speed (tok/s per user)", f"Throughput ({standings.unit})", 400)
+    front = [standings.place(entry) for entry in standings.front]
+    chart.add_scatter(
+        **_coordinates(front),
+        name="Pareto front",
+        mode="lines+markers",
+        line={"color": "#e3e6ec", "width": 12},
+        marker={"size": 16},
+        hoverinfo="skip",
+        legendrank=2000,
+    )
+    for variant, entries in standings.curves.items():
+        shown = [entry for entry in entries if all(standings.place(entry))]
+        chart.add_scatter(
+            **_coordinates([standings.place(entry) for entry in shown]),
+            **_curve(variant, shown, colours),
+            mode="lines+markers+text",
+            textposition="top right",
+            textfont={"color": colours[variant]},
+            cliponaxis=False,
+        )
+    for least in _thresholds(standings, "min_tokens_per_s_per_user"):
+        chart.add_vline(least, line={"dash": "dot", "color": "#596274", "width": 1})
+    return _embedded(chart)
+
+
+def _latency(standings: Standings, colours: Colours, title: str, field: str) -> str:
+    chart = _chart("Concurrency", title, 300)
+    levels = sorted({entry.point.conc for entry in standings.entries})
+    chart.update_xaxes(type="log", tickvals=levels)
+    chart.update_layout(showlegend=False)
+    for variant, entries in standings.curves.items():
+        shown = [entry for entry in entries if getattr(entry.point, field)]
+        places = [(entry.point.conc, getattr(entry.point, field)) for entry in shown]
+        chart.add_scatter(
+            **_coordinates(places), **_curve(variant, shown, colours), mode="lines+markers"
+        )
+    for most in _thresholds(standings, f"max_{field}"):
+        chart.add_hline(most, line={"dash": "dot", "color": "#596274", "width": 1})
+    return _embedded(chart)
+
+
+def _thresholds(standings: Standings, key: str) -> set[float]:
+    tables = (variant.intent.recipe.acceptance for variant in standings.curves)
+    return {limit for table in tables if (limit := getattr(table, key, None))}
+
+
+def _chart(x_title: str, y_title: str, height: int) -> Any:
+    layout = {
+        "template": "plotly_white",
+        "height": height,
+        "margin": {"l": 60, "r": 30, "t": 30, "b": 50},
+        "xaxis": {"title": x_title},
+        "yaxis": {"title": y_title, "rangemode": "tozero"},
+        "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom"},
+    }
+    return graph_objects.Figure(layout=layout)
+
+
+def _coordinates(places: Sequence[tuple[float, float]]) -> dict[str, list[float]]:
+    return {"x": [x for x, _ in places], "y": [y for _, y in places]}
+
+
+def _curve(variant: Variant, entries: Sequence[Entry], colours: Colours) -> dict[str, Any]:
+    fills = ["white" if entry.shortfalls else colours[variant] for entry in entries]
+    return {
+        "name": escape(variant.reference, quote=False),  # Plotly reads tags in names
+        "text": [str(entry.point.conc) for entry in entries],
+        "line": {"color": colours[variant]},
+        "marker": {"size": 9, "color": fills, "line": {"color": colours[variant], "width": 2}},
+        "hovertemplate": "concurrency %{text}: %{y:,.4~r}",
+        "hoverlabel": {"namelength": -1},
+    }
+
+
+def _embedded(chart: Any) -> str:
+    config = {"displaylogo": False, "responsive": True}
+    return str(chart.to_html(full_html=False, include_plotlyjs=False, config=config))
+
+
+def _table(rows: Sequence[Sequence[str]], kind: str = "") -> str:
+    lines = (
+        "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
+    )
+    return f'<div class="scroll"><table class="{kind}">{"".join(lines)}</table></div>'

@@ -1,0 +1,176 @@
+"""What a sweep measures: each variant's workloads, and at which concurrencies."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from launcher.bench.prompts import read_prompts
+from launcher.config.bench import Scenario
+from launcher.engines.flags import flag_value, has_flag
+from launcher.errors import BadInput, Finding, error
+from launcher.planning.intent import Intent
+
+MAX_POINTS = 10_000
+DATASET_OSL = 256
+_DEFAULT = Scenario(isl=1024, osl=1024, conc_end=64)
+_SEARCH_CEILING = 4096  # where the recipe sets none
+_CONTEXT_FLAGS = ("--max-model-len", "--context-length")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    sha256: str
+    prompts: tuple[str, ...] = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The requests of one scenario: random tokens, or a dataset's prompts."""
+
+    isl: int | None
+    osl: int
+    dataset: Dataset | None = None
+
+    def __str__(self) -> str:
+        return f"{self.dataset.name if self.dataset else self.isl} in, {self.osl} out"
+
+
+@dataclass(frozen=True)
+class Series:
+    """One workload, from light to heavy load."""
+
+    workload: Workload
+    concurrencies: tuple[int, ...]
+    where: str | None = None  # None for the default scenario
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    reference: str  # as `serve` takes it
+    intent: Intent
+    series: tuple[Series, ...]
+
+
+def plan_variants(intents: Mapping[str, Intent], *, search: bool) -> list[Variant]:
+    """Raises BadInput with all that is wrong in the scenarios, as far as the files tell."""
+    variants: list[Variant] = []
+    points, dataset_at = 0, cache(_read_dataset)
+    for reference, intent in intents.items():
+        series = []
+        for index, scenario in enumerate(intent.recipe.bench or [_DEFAULT]):
+            where = intent.loaded.where("bench", index) if intent.recipe.bench else None
+            dataset = dataset_at(scenario.dataset, where) if scenario.dataset else None
+            workload = Workload(scenario.isl, scenario.osl or DATASET_OSL, dataset)
+            levels = _search_ladder(scenario) if search else scenario.concurrencies
+            series.append(Series(workload, levels, where))
+            points += len(levels)
+        variants.append(Variant(reference, intent, tuple(series)))
+    if points > MAX_POINTS:
+        raise BadInput(
+            error(
+                "too-many-points",
+                f"the sweep has {points:,} points, and the limit is {MAX_POINTS:,}",
+                "select fewer variants with RECIPE:VARIANT, or list fewer concurrencies",
+            )
+        )
+    if search and (unjudged := [v for v in variants if not _has_thresholds(v.intent)]):
+        raise BadInput(
+            error(
+                "no-acceptance",
+                f"--search needs thresholds, and {unjudged[0].reference} has none",
+                "add [acceptance] with max_ttft_p99_ms or min_tokens_per_s_per_user",
+                where=unjudged[0].intent.loaded.where(),
+            )
+        )
+    return fit_all({variant: flagged_context(variant.intent) for variant in variants})
+
+
+def fit_all(contexts: Mapping[Variant, int | None]) -> list[Variant]:
+    """The default scenario shrinks to fit a model's context. A written one is refused."""
+    if findings := [f for pair in contexts.items() for f in _too_long(*pair)]:
+        raise BadInput(*findings)
+    return [
+        replace(variant, series=tuple(_shrunk(series, context) for series in variant.series))
+        for variant, context in contexts.items()
+    ]
+
+
+def flagged_context(intent: Intent) -> int | None:
+    """vLLM reads 32k as 32,000 and 32K as 32,768; -1 and auto leave it to the engine."""
+    limits = []
+    for pool in intent.pools:
+        text = flag_value(pool.head.args, *_CONTEXT_FLAGS) or ""
+        if match := re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?)([kKmM]?)", text):
+            unit = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]]
+            limits.append(int(float(match[1]) * unit))
+    return min(limits, default=None)
+
+
+def configured_context(intent: Intent, config: Mapping[str, Any]) -> int | None:
+    """From the model's config.json, where nothing stretches or overrides it."""
+    overriding = (*_CONTEXT_FLAGS, "--config", "--hf-overrides", "--json-model-override-args")
+    if any(has_flag(pool.head.args, *overriding) for pool in intent.pools):
+        return flagged_context(intent)
+    text = config.get("text_config") or config
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    if rope and rope.get("rope_type") not in ("default", "llama3"):
+        return None
+    length = text.get("max_position_embeddings") or text.get("n_positions")
+    return length if isinstance(length, int) else None
+
+
+def _too_long(variant: Variant, context: int | None) -> Iterator[Finding]:
+    for series in variant.series:
+        tokens = (series.workload.isl or 1) + series.workload.osl
+        if context and series.where and tokens > context:
+            yield error(
+                "scenario-too-long",
+                f"a request of {series.workload} takes {tokens} tokens, "
+                f"and the context of {variant.reference} is {context}",
+                "lower isl or osl, or give the engine a longer context",
+                where=series.where,
+            )
+
+
+def _shrunk(series: Series, context: int | None) -> Series:
+    length = series.workload.osl
+    if series.where or not context:
+        return series
+    while length > 1 and 2 * length >= context:
+        length //= 2
+    return replace(series, workload=Workload(length, length))
+
+
+def _search_ladder(scenario: Scenario) -> tuple[int, ...]:
+    """The doubling steps of a search, from the scenario's lowest concurrency to its highest."""
+    levels = scenario.concurrencies
+    bounded = scenario is not _DEFAULT and (scenario.conc_list or scenario.conc_end)
+    end = max(levels) if bounded else max(*levels, _SEARCH_CEILING)
+    return Scenario(isl=1, osl=1, conc_start=min(levels), conc_end=end).concurrencies
+
+
+def _has_thresholds(intent: Intent) -> bool:
+    acceptance = intent.recipe.acceptance
+    return bool(acceptance and acceptance.model_dump(exclude_none=True))
+
+
+def _read_dataset(path: Path, where: str | None) -> Dataset:
+    prompts = read_prompts(path, where)
+    return Dataset(path.name, hashlib.sha256(json.dumps(prompts).encode()).hexdigest(), prompts)
+
+
+def salted(prompts: Sequence[str], count: int, seed: int) -> list[str]:
+    """`count` prompts that no prefix cache has seen.
+
+    Each pass through the dataset gets one tag, so prompts share what they share in real use.
+    """
+    return [
+        f"{hashlib.sha256(f'{seed} {passes}'.encode()).hexdigest()[:6]} {prompts[index]}"
+        for passes, index in (divmod(number, len(prompts)) for number in range(count))
+    ]
