@@ -16,7 +16,7 @@ from launcher.operations.tasks import all_or_first_failure
 from launcher.operations.trials import run_trial
 from launcher.planning import trials
 from launcher.planning.checks.cluster import Audit
-from launcher.planning.diagnosis import known_cause, last_words
+from launcher.planning.diagnosis import Witness, explain_tcp_fallback, known_cause, last_words
 from launcher.planning.hostlist import fold
 from launcher.planning.intent import Intent
 from launcher.planning.plan import Container, Group, Plan
@@ -141,14 +141,7 @@ class _Examiner:
         gigabits = trials.last_json(head.text, '{"gigabits"')["gigabits"]
         self.bandwidths.append(Bandwidth(nodes, len(nodes) * each, backend, transport, gigabits))
         if gpus and transport == "TCP" and all(container.rails for container in containers):
-            findings.append(
-                warning(
-                    "rdma-unused",
-                    f"NCCL used TCP among {fold(nodes)}, although they have RDMA ports",
-                    "check that the image has libibverbs, and the node /dev/infiniband",
-                    evidence=[line for line in head.text.splitlines() if "NET/IB" in line][:3],
-                )
-            )
+            findings.append(explain_tcp_fallback(Witness(group.record, head.text.splitlines())))
         return findings
 
     async def _run(

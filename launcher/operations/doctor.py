@@ -24,8 +24,8 @@ from launcher.planning.network import choose_network
 from launcher.planning.placement import NoRoom
 from launcher.planning.plan import Plan
 from launcher.planning.survey import Survey
-from launcher.planning.trials import image_at_hand, taken_ports
-from launcher.transport.fanout import each
+from launcher.planning.trials import Meeting, image_at_hand, meetings_of, taken_ports
+from launcher.transport.fanout import each, every
 
 _ACCESS = "SSH and Docker"
 _GPU_TRIAL_SECONDS = 60
@@ -131,17 +131,12 @@ async def _try_plan(context: Context, plan: Plan, survey: Survey, so_far: Audit)
     ]
     audit["images"] = so_far["images"] + await check_requirements(context, present)
 
-    # Each group meets at its head, and a router must reach the head of each.
-    meetings = [(group.containers, group.record.init_port) for group in plan.groups]
-    meetings.append((tuple(g.containers[0] for g in plan.groups[::-1]), meetings[-1][1]))
-    parties = [
-        ([_station(c.node, c.link.address, survey, c.spec.image) for c in on.values()], port)
-        for containers, port in meetings
-        if len(on := {c.node.name: c for c in containers}) > 1
-    ]
-    if parties:
-        results = await each(parties, lambda party: _reach(context, survey, *party))
-        audit["reachability"] = [f for found in results for f in _findings_of(found)]
+    async def reach(meeting: Meeting) -> list[Finding]:
+        stations = [_station(c.node, c.link.address, survey, c.spec.image) for c in meeting.parties]
+        return await _reach(context, survey, stations, meeting.port, high_ports=meeting.high_ports)
+
+    if meetings := meetings_of(plan):
+        audit["reachability"] = [f for found in await every(meetings, reach) for f in found]
     return audit
 
 
@@ -151,11 +146,16 @@ def _station(node: Node, address: str, survey: Survey, preferred: str | None) ->
 
 
 async def _reach(
-    context: Context, survey: Survey, stations: Sequence[Station], port: int
+    context: Context,
+    survey: Survey,
+    stations: Sequence[Station],
+    port: int,
+    *,
+    high_ports: bool = True,
 ) -> list[Finding]:
     # A deployment that is still loading may be about to listen there.
     free = port not in taken_ports(survey.facts[stations[0].node.name])
-    return await check_reachability(context, stations, port, hold_port=free)
+    return await check_reachability(context, stations, port, hold_port=free, high_ports=high_ports)
 
 
 async def _try_gpus(
@@ -183,9 +183,6 @@ async def _try_gpus(
     if not images:
         return {}
     guessed = [finding for finding in so_far["GPU runtime"] if finding.node not in images]
-    tried = [finding for found in await each(images, attempt) for finding in _findings_of(found)]
+    results = await each(images, attempt)
+    tried = [f for r in results for f in (r.findings if isinstance(r, ClusterFailure) else r)]
     return {"GPU runtime": guessed + tried}
-
-
-def _findings_of(result: list[Finding] | ClusterFailure) -> Sequence[Finding]:
-    return result.findings if isinstance(result, ClusterFailure) else result

@@ -44,7 +44,12 @@ class _Listener:
 
 
 async def check_reachability(
-    context: Context, stations: Sequence[Station], meeting_port: int, *, hold_port: bool
+    context: Context,
+    stations: Sequence[Station],
+    meeting_port: int,
+    *,
+    hold_port: bool,
+    high_ports: bool = True,
 ) -> list[Finding]:
     """The first station is the head. `hold_port` listens on the meeting port in its stead."""
     head = stations[0]
@@ -61,7 +66,7 @@ async def check_reachability(
         own, first = listeners[index], listeners[0]
         paths = [
             _Path(listeners[peer].station, listeners[peer].high_port, "high ports", listens=True)
-            for peer in _peers(index, len(listeners))
+            for peer in (_peers(index, len(listeners)) if high_ports else ())
         ]
         if index and first.station is head:
             paths.append(_Path(head, meeting_port, f"port {meeting_port}", first.meeting_port_open))
@@ -74,7 +79,8 @@ async def check_reachability(
         results = await each(range(len(listeners)), try_paths)
     attempts = [attempt for tried in results if isinstance(tried, list) for attempt in tried]
     # A listener that went away refuses connections, which says nothing about the network.
-    heard = {source.node.name for source, _, _ in attempts}
+    answered = [x for x, tried in zip(listeners, results, strict=True) if isinstance(tried, list)]
+    heard = {listener.station.node.name for listener in answered if len(answered) > 1}
     findings = _blocked([attempt for attempt in attempts if attempt[1].target.node.name in heard])
     if untested := [station.node.name for station in stations if station.node.name not in heard]:
         message = f"connections to and from {fold(untested)} could not be tested"

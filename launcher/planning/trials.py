@@ -3,16 +3,38 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 from launcher.node import trial
 from launcher.node.command import Command
 from launcher.node.facts import NodeFacts
-from launcher.planning.plan import Container
+from launcher.planning.plan import Container, Plan
 from launcher.planning.runtime import image_wrapper
 
 _NCCL_NETWORK = re.compile(r"NCCL INFO Using network (.+)")
+
+
+@dataclass(frozen=True)
+class Meeting:
+    parties: Sequence[Container]  # each on its own node; the first listens on `port`
+    port: int
+    high_ports: bool = True  # they also connect to each other at random ports
+
+
+def meetings_of(plan: Plan) -> list[Meeting]:
+    """The connections between nodes that a plan needs, and no others."""
+    engines = [group for group in plan.groups if group.sizes]
+    meetings = [Meeting(group.containers, group.record.init_port) for group in engines]
+    heads = [group.containers[0] for group in engines]
+    if engines[0].record.routed:
+        router = plan.groups[-1].containers[0]
+        meetings += (Meeting((head, router), head.spec.record.port, False) for head in heads)
+    if engines[0].record.role != "engine":
+        apart = list({head.node.name: head for head in heads}.values())
+        meetings.append(Meeting(apart, apart[0].spec.record.init_port))
+    return [m for m in meetings if len({party.node.name for party in m.parties}) > 1]
 
 
 def image_at_hand(facts: NodeFacts, preferred: str | None) -> str | None:

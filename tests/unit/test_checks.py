@@ -18,7 +18,7 @@ from launcher.planning.hostlist import expand, fold
 from launcher.planning.network import choose_network, nccl_selects
 from launcher.planning.rails import choose_rails
 from launcher.planning.survey import Survey
-from launcher.planning.trials import nccl_transport
+from launcher.planning.trials import meetings_of, nccl_transport
 from tests.paper import intent_of, plan_of
 
 LLAMA = {"num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80}
@@ -104,6 +104,18 @@ def test_pinned_addresses_and_interfaces_must_exist():
     gloo = {"workers": {"env": {"GLOO_SOCKET_IFNAME": "eth0"}}}
     assert verdicts(cluster_of({}, {}), **pair, **gloo) == ["error no-such-interface n1"]
     assert verdicts(cluster_of({}, nccl={"socket_ifname": "lo"})) == []
+
+
+def test_a_pulled_cable_takes_both_ends_down():
+    ends = [{"nics": [nic("fab0", f"10.1.0.{i}/24", up=False)]} for i in (1, 2)]
+    expected = ["warning link-down n0", "warning link-down n1"]
+    assert verdicts(cluster_of(*ends), required_nodes=2) == expected
+
+
+def test_replicas_need_only_be_reached_by_their_router():
+    (meeting,) = meetings_of(plan_of(cluster_of({}, {}), tensor_parallel_size=8, replicas=2))
+    assert [party.node.name for party in meeting.parties] == ["n1", "n0"]
+    assert (meeting.port, meeting.high_ports) == (8100, False)
 
 
 def test_nccl_patterns():

@@ -2,6 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from launcher.cli import completion
 from launcher.cli.options import ClusterOption, JsonOption, NodeOption, SetOption
 
 if TYPE_CHECKING:
@@ -12,7 +13,12 @@ if TYPE_CHECKING:
 def doctor(
     invocation: typer.Context,
     recipe: Annotated[
-        str | None, typer.Argument(metavar="[RECIPE]", help="Check this recipe on the cluster too.")
+        str | None,
+        typer.Argument(
+            metavar="[RECIPE]",
+            help="Check this recipe on the cluster too.",
+            autocompletion=completion.recipes,
+        ),
     ] = None,
     cluster: ClusterOption = None,
     node: NodeOption = None,

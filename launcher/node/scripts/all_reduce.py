@@ -64,10 +64,8 @@ if __name__ == "__main__":
     ]
     for process in ranks:
         process.start()
-    running = {process.sentinel: process for process in ranks}
-    while running:
-        for ended in multiprocessing.connection.wait(list(running)):
-            process = running.pop(ended)  # type: ignore[call-overload]
-            process.join()
-            if process.exitcode:
-                sys.exit(1)
+    while running := [process.sentinel for process in ranks if process.is_alive()]:
+        if any(process.exitcode for process in ranks):
+            break  # the others would wait for it
+        multiprocessing.connection.wait(running)
+    sys.exit(any(process.exitcode for process in ranks))

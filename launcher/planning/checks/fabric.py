@@ -7,7 +7,7 @@ from functools import cached_property
 from launcher.errors import Finding, error, info, warning
 from launcher.node.facts import Gid, NodeFacts, RdmaPort
 from launcher.planning.hostlist import fold, fold_by
-from launcher.planning.network import Link, is_host_only, nccl_selects
+from launcher.planning.network import Link, Subnet, is_host_only, nccl_selects
 
 _ROCE_V2 = "RoCE v2"
 _BRING_UP = "check its cable and its switch port, and bring it up"
@@ -38,23 +38,22 @@ class Peer:
 
 
 def check_links(peers: Sequence[Peer]) -> Iterator[Finding]:
-    alive = {i.address.network for peer in peers for i in peer.facts.interfaces if i.up}
+    members: dict[Subnet, set[str]] = {}
+    for interface in (i for peer in peers for i in peer.facts.interfaces):
+        if not is_host_only(interface.name):
+            members.setdefault(interface.address.network, set()).add(interface.ip)
     for peer in peers:
         yield from _named_interfaces(peer)
-        for interface in peer.facts.interfaces:
+        fell_back = peer.link.address == peer.facts.management_ip
+        working = {i.address.network for i in peer.facts.interfaces if i.up}
+        for interface in (i for i in peer.facts.interfaces if not i.up):
+            subnet = interface.address.network
             message = f"{interface.name}, which has {interface.ip}, is down"
-            if interface.up:
-                continue
             if interface.ip == peer.link.address:
                 yield error("link-down", message, _BRING_UP, node=peer.name)
-            elif interface.address.network in alive and _lost_to(peer, interface.name):
+            elif fell_back and subnet not in working and len(members.get(subnet, ())) > 1:
                 message += f", so the ranks meet over {peer.link.interface} instead"
                 yield warning("link-down", message, _BRING_UP, node=peer.name)
-
-
-def _lost_to(peer: Peer, name: str) -> bool:
-    """Whether losing this interface may be why the node fell back on its management network."""
-    return peer.link.address == peer.facts.management_ip and not is_host_only(name)
 
 
 def _named_interfaces(peer: Peer) -> Iterator[Finding]:
@@ -135,9 +134,9 @@ def _matches_nothing(peer: Peer, pattern: str) -> Finding:
 def _gids(peers: Sequence[Peer]) -> Iterator[Finding]:
     """The index of the RoCE v2 GID follows from the order in which addresses were added."""
     pinned = [
-        (peer, port, int(index))
+        (peer, port, int(written))
         for peer in peers
-        if (index := peer.env.get("NCCL_IB_GID_INDEX", "")).isdecimal()
+        if (written := peer.env.get("NCCL_IB_GID_INDEX", "")).isdecimal()
         for port in peer.rails
         if port.link_layer == "Ethernet"
     ]
