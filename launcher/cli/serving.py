@@ -5,17 +5,40 @@ import sys
 from dataclasses import replace
 from functools import partial
 
+from launcher.cli.completion import remember_deployment
 from launcher.cli.terminal import Terminal
-from launcher.cli.views.deployment import curl_example, deployment_as_json
+from launcher.cli.views.deployment import deployment_as_json
+from launcher.cli.views.examples import Api, curl_example, python_example
 from launcher.cli.views.output import show_log_line
 from launcher.cli.views.plan import plan_as_json, plan_as_script
+from launcher.config.load import load_recipe, names_a_model
+from launcher.config.loaded import LoadedRecipe
+from launcher.config.recipe import Tls
+from launcher.config.writing import recipe_text
+from launcher.engines.flags import flag_value
+from launcher.engines.tasks import task_of
 from launcher.errors import errors_in, warning
 from launcher.operations.access import tunnel_needed
 from launcher.operations.context import Context
 from launcher.operations.logs import LogQuery, logs
+from launcher.operations.model_recipe import Wish, recipe_for_model
 from launcher.operations.preparation import Request, rehearse
 from launcher.operations.rollout import shell_word
 from launcher.operations.serve import Served, serve
+from launcher.planning.intent import Intent
+
+
+async def recipe_to_serve(context: Context, wish: Wish, *, probe: bool) -> LoadedRecipe:
+    if names_a_model(wish.reference):
+        return await recipe_for_model(context, wish, probe=probe)
+    return load_recipe(wish.reference, context.inventory, wish.settings, wish.engine_args)
+
+
+def show_recipe(terminal: Terminal, loaded: LoadedRecipe) -> None:
+    if terminal.as_json:
+        terminal.json({"recipe": loaded.written, "findings": terminal.findings_as_json()})
+    else:
+        terminal.result(recipe_text(loaded.written).rstrip("\n"))
 
 
 async def show_dry_run(
@@ -37,6 +60,7 @@ async def show_dry_run(
 
 
 async def serve_and_show(context: Context, terminal: Terminal, request: Request) -> None:
+    remember_deployment(request.intent.name)
     served = await serve(context, request)
     status = served.status
     if status.state != "ready":
@@ -57,7 +81,7 @@ async def serve_and_show(context: Context, terminal: Terminal, request: Request)
 async def _show_how_to_use(
     context: Context, terminal: Terminal, request: Request, served: Served
 ) -> None:
-    url, recipe = served.status.url or "", request.intent.recipe
+    url = served.status.url or ""
     if tunnel := await tunnel_needed(context, served):
         terminal.emit(
             warning(
@@ -68,7 +92,27 @@ async def _show_how_to_use(
             )
         )
         url = tunnel.url
-    if not terminal.as_json:
-        ca = str(recipe.tls.ca) if recipe.tls and recipe.tls.ca else None
-        terminal.say(f"\nlauncher chat {shell_word(served.status.name)}\n")
-        terminal.say(curl_example(url, served.status.model, recipe.api_key_env, ca))
+    if terminal.as_json:
+        return
+    api = _api(request.intent, served, url)
+    if api.task == "generate":
+        terminal.say(f"\nlauncher chat {shell_word(served.status.name)}")
+    terminal.say(f"\n{curl_example(api)}\n\n{python_example(api)}")
+
+
+def _api(intent: Intent, served: Served, url: str) -> Api:
+    args, files, tls = intent.pools[0].head.args, getattr(served, "files", None), intent.recipe.tls
+    task = task_of(args, files.config if files else {}, files.sizes if files else ())
+    # A key that is written in the recipe is not shown either.
+    literal_key = flag_value(args, "--api-key") or intent.recipe.env.get("VLLM_API_KEY")
+    passed_on = "VLLM_API_KEY" if "VLLM_API_KEY" in intent.recipe.secrets else None
+    key = "API_KEY" if literal_key else intent.recipe.api_key_env or passed_on
+    return Api(url, served.status.model, task, key, tls and _trusted_file(tls))
+
+
+def _trusted_file(tls: Tls) -> str | None:
+    """A self-signed certificate is its own CA. Any other is left to the system's."""
+    from cryptography import x509
+
+    first = x509.load_pem_x509_certificates(tls.cert.read_bytes())[0]
+    return str(tls.ca or tls.cert) if tls.ca or first.issuer == first.subject else None

@@ -70,19 +70,12 @@ def load_variants(
 
 
 def load_text(
-    text: str,
-    name: str,
-    folder: Path,
-    settings: Sequence[str] = (),
-    engine_args: Sequence[str] = (),
+    text: str, name: str, settings: Sequence[str] = (), engine_args: Sequence[str] = ()
 ) -> LoadedRecipe:
-    """A recipe that has no file. Only its settings may hold paths, and those start at `folder`."""
+    """A recipe that has no file, and so no Dockerfile or lock file. Its paths start here."""
     document = parse_document(text, f"the recipe of {name}")
-    path = folder / "recipes" / name / RECIPE_FILE
-    (loaded,) = _load_each(
-        path, document, variants.select(document, "base"), settings, engine_args, folder=folder
-    )
-    return loaded
+    path, base = Path("/nonexistent", name, RECIPE_FILE), variants.select(document, "base")
+    return _load_each(path, document, base, settings, engine_args, folder=Path.cwd())[0]
 
 
 def list_recipes(inventory: Inventory) -> list[Path]:

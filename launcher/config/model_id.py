@@ -6,7 +6,7 @@ _ID = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def is_model_id(text: str) -> bool:
-    return _ID.fullmatch(text) is not None and not text.endswith(".toml")
+    return _ID.fullmatch(text) is not None and not re.search(r"^recipes/|\.toml$", text)
 
 
 def deployment_name(model: str) -> str:

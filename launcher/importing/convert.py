@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from launcher.config.load import load_text
@@ -43,7 +42,7 @@ def convert(text: str, source: str, name: str | None = None) -> Imported:
         name = _checked(deployment_name(keys["model"]) if name is None else name)
         to_do = [f"{f.message}: {f.fix}" for f in notes.findings if f.fix]
         written = recipe_text(keys, [f"To do: {line}" for line in to_do])
-        intent = read_intent(load_text(written, name, Path.cwd()))
+        intent = read_intent(load_text(written, name))
     except BadInput as refusal:
         raise BadInput(*(replace(f, where=source) for f in refusal.findings)) from None
     except RecursionError:

@@ -8,6 +8,7 @@ from launcher.config.load import list_recipes, load_variants
 from launcher.config.loaded import Inventory, LoadedRecipe
 from launcher.config.places import RECIPE_FILE, find_cluster_file, recipes_by_name
 from launcher.errors import BadInput, Finding, error, errors_in
+from launcher.operations.credentials import review_tls
 from launcher.planning.intent import read_intent
 from launcher.planning.secrets import exposures
 
@@ -81,7 +82,7 @@ def _check(inventory: Inventory, loaded: LoadedRecipe) -> list[Finding]:
     findings: list[Finding] = []
     try:
         intent = read_intent(loaded)
-        findings += [*intent.findings, *exposures(intent)]
+        findings += [*intent.findings, *exposures(intent), *review_tls(loaded)]
     except BadInput as refusal:
         findings += refusal.findings
     try:

@@ -25,8 +25,10 @@ def recipes(invocation: typer.Context, as_json: JsonOption = False) -> None:
         for review in reviews:
             model = review.model or "" if review.valid else "has errors: see `launcher validate`"
             rows.append((review.name, review.engine or "", model))
-            rows += [(f"{review.name}:{variant}", "", "") for variant in review.variants[1:]]
-        terminal.result(table(rows))
+        # Variants stay out of the table, which their long names would widen.
+        variants = [[], *([f"  {r.name}:{v}" for v in r.variants[1:]] for r in reviews)]
+        for line, below in zip(table(rows).splitlines(), variants, strict=True):
+            terminal.result("\n".join([line, *below]))
 
 
 def validate(

@@ -1,7 +1,5 @@
 """Deployments, as `status` and `serve` show them."""
 
-import json
-import shlex
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -38,11 +36,3 @@ def containers_table(status: DeploymentStatus) -> str:
         for c in status.containers
     ]
     return table([("NODE", "ROLE", "REPLICA", "RANK", "GPUS", "STATE"), *rows])
-
-
-def curl_example(url: str, model: str, key_variable: str | None, ca: str | None) -> str:
-    body = json.dumps({"model": model, "prompt": "Hello,", "max_tokens": 16})
-    lines = [f"curl {shlex.quote(f'{url}/completions')}", "-H 'Content-Type: application/json'"]
-    lines += [f'-H "Authorization: Bearer ${key_variable}"'] if key_variable else []
-    lines += [f"--cacert {shlex.quote(ca)}"] if ca else []
-    return " \\\n  ".join([*lines, f"-d {shlex.quote(body)}"])
