@@ -2,7 +2,7 @@
 
 from launcher.engines.engine import Invocation, Rank, Requirement, host_and_port
 
-PORTS = 3  # the GCS, vLLM's data-parallel RPC and the client server
+PORTS = 2  # the GCS, and vLLM's data-parallel RPC
 TOKEN = "RAY_AUTH_TOKEN"  # without one, whoever reaches a node's ports can run code there
 
 REQUIREMENT = Requirement(
@@ -67,7 +67,6 @@ def invocation(rank: Rank, serve: Invocation) -> Invocation:
     head_options = (
         *options,
         f"--port={rank.init_port}",
-        f"--ray-client-server-port={rank.init_port + 2}",
         "--include-dashboard=false",
     )
     start = ("sh", "-c", _HEAD, "ray-head", str(rank.nodes), " ".join(head_options))
