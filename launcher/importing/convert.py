@@ -23,6 +23,7 @@ from launcher.importing.yaml_files import as_table, read_yaml
 from launcher.planning.intent import read_intent
 
 _YAML_KEY = re.compile(r"""^[ {]*"?(services|image|model|command|include)"?:(\s|$)""", re.MULTILINE)
+_YAML_START = re.compile(r"""(?:[ \t]*(?:#.*|```.*)?\n)*[ \t]*(?:---|\{|"?[\w.-]+"?:\s)""")
 _FENCE = re.compile(r"^```.*", re.MULTILINE)
 _ROOT_PROMPT = re.compile(r"^# (?=(\w+=\S* )*(sudo|docker|vllm|sglang|python))", re.MULTILINE)
 
@@ -55,7 +56,7 @@ def _read(text: str, name: str | None, notes: Notes) -> Published:
     if UNKNOWN in text:
         raise BadInput(error("bad-encoding", "the file is not text", "save it as UTF-8"))
     published = None
-    if not _YAML_KEY.search(text):
+    if not (_YAML_START.match(text) and _YAML_KEY.search(text)):
         # `# ` is a root prompt only where nothing else is a command.
         published = from_shell(text, notes) or from_shell(_ROOT_PROMPT.sub("", text), notes)
     elif isinstance(document := read_yaml(_FENCE.sub("", text)), dict):

@@ -34,7 +34,7 @@ _TOKEN = re.compile(
     r"|\\(?P<escaped>.)"
     rf"|(?P<expansion>{_VARIABLE}|{_SUBSTITUTION})"
     r"|(?P<quote>['\"`\u2018\u2019\u201c\u201d])"
-    r"|(?P<plain>[\w./:=,+@-]+|.)"
+    r"|(?P<plain>[^\s\\$;&|<>'\"`\u2018\u2019\u201c\u201d]+|.)"
 )
 _COMMENT = re.compile(r"#.*")
 _LONG_DASH = re.compile(r"^[\u2013\u2014]-?(?=[a-z])")

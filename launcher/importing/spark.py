@@ -44,6 +44,9 @@ def from_spark_recipe(document: dict[str, Any], notes: Notes) -> Published | Non
     if runtime and "vllm" not in runtime and runtime != "sglang":
         message = f"the recipe is for the runtime {runtime[:40]}"
         raise BadInput(error("no-command", message, "import a recipe for vLLM or SGLang"))
+    if "include" in document and not document.keys() & {"model", "command"}:
+        message = "the recipe leaves its model to one that it includes"
+        raise BadInput(error("no-model", message, _FIXES["include"]))
     defaults = as_table(document.get("defaults"), "defaults")
     values = {
         **defaults,
@@ -94,7 +97,7 @@ class _Template:
             self._size += len(self._values[match[1]])
             return self.fill(self._values[match[1]], depth=depth + 1)
 
-        if "{{" not in text:
+        if "{{" not in text or any(only):
             return _PLACEHOLDER.sub(replacement, text)
         doubled_or_not = re.compile(rf"{_PLACEHOLDER.pattern}|\{{\{{|\}}\}}")
         return doubled_or_not.sub(lambda m: replacement(m) if m[1] else m[0][0], text)

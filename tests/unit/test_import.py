@@ -48,6 +48,7 @@ def containers(text, *gpus):
         '#!/bin/sh\nset -eu\nM=org/M; X="--seed 0"\nvllm serve "${M}" $X ${Y:---enforce-eager}',
         "nohup /opt/bin/vllm serve org/M --seed 0 --enforce-eager > log 2>&1 &",
         "python3 -m vllm.entrypoints.openai.api_server --model org/M --seed 0 --enforce-eager",
+        'vllm serve org/M --seed 0 --enforce-eager\ncurl -d \'{\n  "model": "org/M"\n}\' URL',
         "bash -lc 'vllm serve org/M \\\n --seed 0 --enforce-eager'",
     ],
 )
@@ -252,6 +253,7 @@ ALIASES = "".join(f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}\n" for n in range
         ("vllm serve o/m --x \u201ca\u201d", "bad-shell"),
         ("vllm serve o/m -tp $GPUS", "bad-flag-value"),
         ("vllm serve o/m -tp 3 --nnodes 2", "bad-layout"),
+        ("include: base", "no-model"),
         ("model: [", "bad-yaml"),
         ("model: !!python/object/apply:os.system [touch ran]", "bad-yaml"),
         ("model: o/m\ndefaults: [1]", "bad-yaml"),
