@@ -107,7 +107,7 @@ def _api(intent: Intent, served: Served, url: str) -> Api:
     literal_key = flag_value(args, "--api-key") or intent.recipe.env.get("VLLM_API_KEY")
     passed_on = "VLLM_API_KEY" if "VLLM_API_KEY" in intent.recipe.secrets else None
     key = "API_KEY" if literal_key else intent.recipe.api_key_env or passed_on
-    return Api(url, served.status.model, task, key, tls and _trusted_file(tls))
+    return Api(url, served.status.model, task, key, _trusted_file(tls) if tls else None)
 
 
 def _trusted_file(tls: Tls) -> str | None:

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,12 @@ from launcher.errors import BadInput, error
 from launcher.node.facts import ModelFiles
 
 _HUB_SECONDS = 10
+_WEIGHTS = (".safetensors", ".bin", ".pt")
 
 
 def is_whole(files: ModelFiles) -> bool:
     """Half a download would pass for a model of half the size."""
-    weights = [name for name in files.sizes if name.endswith((".safetensors", ".bin", ".pt"))]
+    weights = [name for name in files.sizes if name.endswith(_WEIGHTS)]
     totals = [int(match[1]) for name in weights if (match := re.search(r"-of-(\d+)", name))]
     return bool(files.config and weights) and len(totals) >= max(totals, default=0)
 
@@ -44,6 +46,7 @@ def on_the_hub(model: str, revision: str | None) -> ModelFiles | None:
     try:
         listed = model_info(model, revision=revision, files_metadata=True, timeout=_HUB_SECONDS)
         sizes = {f.rfilename: f.size or 0 for f in listed.siblings or () if "/" not in f.rfilename}
+        sizes |= _sizes_one_by_one(model, listed.sha, [n for n in sizes if not sizes[n]])
         if "config.json" not in sizes:
             return ModelFiles("", sizes, {})
         # In this machine's cache, the one file would look like a download that was cut short.
@@ -62,6 +65,18 @@ def on_the_hub(model: str, revision: str | None) -> ModelFiles | None:
         raise BadInput(error("unknown-model", message, fix)) from None
     except Exception:  # each major version of the library has another HTTP client's errors
         return None
+
+
+def _sizes_one_by_one(model: str, commit: str | None, names: list[str]) -> dict[str, int]:
+    """Some mirrors list files without their sizes."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    def size(name: str) -> int:
+        return get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0
+
+    weights = [name for name in names if name.endswith(_WEIGHTS)]
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip(weights, pool.map(size, weights), strict=True))
 
 
 def _config(path: str) -> dict[str, Any]:

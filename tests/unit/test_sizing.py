@@ -93,7 +93,9 @@ class Hub(BaseHTTPRequestHandler):
             status, code = (404, "RepoNotFound") if "absent" in self.path else (403, "")
         elif self.path.startswith("/api/"):
             names = ("config.json", "model.safetensors", "original/model.safetensors")
-            siblings = [{"rfilename": name, "size": 7} for name in names]
+            siblings = [
+                {"rfilename": n, "size": None if "mirror" in self.path else 7} for n in names
+            ]
             body = {"id": "org/x", "sha": "a" * 40, "siblings": siblings}
         elif "gated" in self.path:
             status, code = 401, "GatedRepo"
@@ -114,10 +116,10 @@ class Hub(BaseHTTPRequestHandler):
 ASK = """
 from launcher.errors import BadInput
 from launcher.operations.model_lookup import on_the_hub
-for model in ("org/open", "org/gated", "org/absent", "org/busy"):
+for model in ("org/open", "org/mirror", "org/gated", "org/absent", "org/busy"):
     try:
         files = on_the_hub(model, None)
-        print(files and (sorted(files.sizes), files.config))
+        print(files and (len(files.sizes), files.sizes["model.safetensors"], files.config))
     except BadInput as refusal:
         print(refusal.findings[0].code)
 """
@@ -131,7 +133,8 @@ def test_the_hubs_answers(tmp_path):
         hub.shutdown()
     assert done.stderr == ""
     assert done.stdout.splitlines() == [
-        "(['config.json', 'model.safetensors'], {'num_attention_heads': 4})",
+        "(2, 7, {'num_attention_heads': 4})",
+        "(2, 26, {'num_attention_heads': 4})",  # the length of what this hub sends
         *("gated-model", "unknown-model", "None"),
     ]
     assert not list(tmp_path.rglob("models--*"))

@@ -26,7 +26,7 @@ def recipes(invocation: typer.Context, as_json: JsonOption = False) -> None:
             model = review.model or "" if review.valid else "has errors: see `launcher validate`"
             rows.append((review.name, review.engine or "", model))
         # Variants stay out of the table, which their long names would widen.
-        variants = [[], *([f"  {r.name}:{v}" for v in r.variants[1:]] for r in reviews)]
+        variants = [[], *([f"{r.name}:{v}" for v in r.variants[1:]] for r in reviews)]
         for line, below in zip(table(rows).splitlines(), variants, strict=True):
             terminal.result("\n".join([line, *below]))
 
