@@ -1,7 +1,7 @@
 """What the launcher must know about an engine, and what an engine is told about a rank."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -102,7 +102,15 @@ class Engine(ABC):
         """Why these sizes cannot span this many nodes, given that the GPUs divide evenly."""
 
     @abstractmethod
-    def requirements(self, role: Role, backend: str | None) -> tuple[Requirement, ...]: ...
+    def requirements(
+        self, role: Role, backend: str | None, args: Sequence[str] = ()
+    ) -> tuple[Requirement, ...]: ...
+
+
+def python_has(*modules: str) -> str:
+    """A shell test for any of these. It imports none, as some cannot load without a GPU."""
+    found = f'any(map(importlib.util.find_spec, "{" ".join(modules)}".split()))'
+    return f"python3 -c 'import importlib.util; exit(not {found})'"
 
 
 def host_and_port(host: str, port: int) -> str:

@@ -1,5 +1,6 @@
 """SGLang."""
 
+from collections.abc import Sequence
 from types import MappingProxyType
 
 from launcher.engines.engine import (
@@ -11,9 +12,10 @@ from launcher.engines.engine import (
     Role,
     Sizes,
     host_and_port,
+    python_has,
     tls_flags,
 )
-from launcher.engines.flags import has_flag
+from launcher.engines.flags import flag_value, has_flag
 
 # Attention DP derives its ports from the rendezvous port, up to 13 above it.
 BOOTSTRAP_OFFSET = 14
@@ -26,11 +28,19 @@ printf "api-key: '%s'\\n" "$(printf %s "${API_KEY}" | sed "s/'/''/g")" >"$0") &&
 """
 _APPEND_KEY_FLAG = f'exec "$@" "--api-key=${API_KEY}"'
 
-_TRANSFER_LIBRARY = Requirement(
-    "Mooncake or NIXL, which move the KV cache from prefill to decode",
-    "python3 -c 'import mooncake' || python3 -c 'import nixl'",
-    "add `pip install mooncake-transfer-engine` or `pip install nixl` to the image",
-)
+_TRANSFER_BACKENDS = {
+    "mooncake": Requirement(
+        "Mooncake, which moves the KV cache from prefill to decode",
+        python_has("mooncake"),
+        "add `pip install mooncake-transfer-engine` to the image, "
+        'or set disaggregation-transfer-backend = "nixl" under [flags]',
+    ),
+    "nixl": Requirement(
+        "NIXL, which moves the KV cache from prefill to decode",
+        python_has("nixl"),
+        "add `pip install nixl` to the image, or leave disaggregation-transfer-backend out",
+    ),
+}
 
 
 class Sglang(Engine):
@@ -65,6 +75,8 @@ class Sglang(Engine):
         argv += ["--model-path", rank.model] if rank.model else []
         argv += rank.args
         argv += ["--revision", rank.revision] if rank.revision else []
+        # Its counters tell a busy engine from a wedged one, and feed `status --watch`.
+        argv += [] if has_flag(rank.args, "--enable-metrics") else ["--enable-metrics"]
         argv += _layout_flags(rank) + _disaggregation_flags(rank)
         prelude: tuple[str, ...] = ()
         if rank.api_key and key_needs_argv(rank.args):
@@ -83,8 +95,12 @@ class Sglang(Engine):
             return "SGLang's data parallelism stays on one node (replicas do not)"
         return None
 
-    def requirements(self, role: Role, backend: str | None) -> tuple[Requirement, ...]:
-        return (_TRANSFER_LIBRARY,) if role != "engine" else ()
+    def requirements(
+        self, role: Role, backend: str | None, args: Sequence[str] = ()
+    ) -> tuple[Requirement, ...]:
+        chosen = flag_value(args, "--disaggregation-transfer-backend") or "mooncake"
+        library = _TRANSFER_BACKENDS.get(chosen.removesuffix("_tcp"))
+        return (library,) if library and role != "engine" else ()
 
 
 def key_needs_argv(args: tuple[str, ...]) -> bool:

@@ -1,21 +1,66 @@
 """vLLM, with its own multiprocessing backend or on Ray."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
 from launcher.engines import ray
-from launcher.engines.engine import Engine, Invocation, Rank, Requirement, Role, Sizes, tls_flags
-from launcher.engines.flags import has_flag, without_flags
+from launcher.engines.engine import (
+    Engine,
+    Invocation,
+    Rank,
+    Requirement,
+    Role,
+    Sizes,
+    python_has,
+    tls_flags,
+)
+from launcher.engines.flags import flag_value, has_flag, without_flags
 
 # Offsets into a group's private ports. Each data-parallel rank has a side channel of its own.
 _DATA_PARALLEL_RPC = 1
 _SIDE_CHANNEL = ray.PORTS
 
-_NIXL = Requirement(
-    "NIXL, which moves the KV cache from prefill to decode",
-    "python3 -c 'import nixl'",
-    "use an image built with INSTALL_KV_CONNECTORS=true, or add `pip install nixl` to it",
+_CONNECTORS = {
+    "NixlConnector": Requirement(
+        "NIXL, which moves the KV cache from prefill to decode",
+        python_has("nixl", "nixl_rocm"),
+        "use an image built with INSTALL_KV_CONNECTORS=true, or add `pip install nixl` to it",
+    ),
+    "MooncakeConnector": Requirement(
+        "Mooncake, which --kv-transfer-config asks for",
+        python_has("mooncake"),
+        "add `pip install mooncake-transfer-engine` to the image",
+    ),
+}
+
+# vLLM asks for its key only under /v1 and a few more prefixes, so /invocations generates for
+# anyone. This middleware asks for it everywhere but on the paths that monitors read.
+_GUARD = """\
+import hmac, os
+from starlette.responses import JSONResponse
+
+class RequireKey:
+    def __init__(self, app):
+        self.app, self.key = app, os.environ["VLLM_API_KEY"].encode()
+
+    async def __call__(self, scope, receive, send):
+        path = scope.get("path", "").removeprefix(scope.get("root_path", "")).rstrip("/")
+        given = dict(scope.get("headers", ())).get(b"authorization", b"").partition(b" ")[2]
+        is_open = scope["type"] == "lifespan" or scope.get("method") == "OPTIONS"
+        is_open |= path in ("/health", "/health_generate", "/ping", "/load", "/metrics", "/version")
+        allowed = is_open or hmac.compare_digest(given, self.key)
+        app = self.app if allowed else JSONResponse({"error": "Unauthorized"}, 401)
+        await app(scope, receive, send)
+"""
+_WRITE_GUARD = (
+    "sh",
+    "-c",
+    '(umask 077; mkdir -p "$0" && printf %s "$1" >"$0/launcher_guard.py") && shift'
+    ' && export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$0" && exec "$@"',
+    "/tmp/launcher-private",
+    _GUARD,
 )
 
 
@@ -54,7 +99,8 @@ class Vllm(Engine):
 
     def invocation(self, rank: Rank) -> Invocation:
         serve = Invocation(self._argv(rank), _env(rank))
-        return ray.invocation(rank, serve) if rank.backend == "ray" else serve
+        whole = ray.invocation(rank, serve) if rank.backend == "ray" else serve
+        return replace(whole, prelude=whole.prelude + _WRITE_GUARD) if _guarded(rank) else whole
 
     def private_ports(self, sizes: Sizes) -> int:
         return _SIDE_CHANNEL + sizes.data
@@ -65,9 +111,14 @@ class Vllm(Engine):
             return f"a data-parallel rank of {per_copy} GPUs would straddle nodes of {per_node}"
         return None
 
-    def requirements(self, role: Role, backend: str | None) -> tuple[Requirement, ...]:
-        needs_ray = (ray.REQUIREMENT,) if backend == "ray" else ()
-        return needs_ray + ((_NIXL,) if role != "engine" else ())
+    def requirements(
+        self, role: Role, backend: str | None, args: Sequence[str] = ()
+    ) -> tuple[Requirement, ...]:
+        needs = [ray.REQUIREMENT] if backend == "ray" else []
+        if role != "engine":
+            config = flag_value(args, "--kv-transfer-config") or "NixlConnector"
+            needs += (need for connector, need in _CONNECTORS.items() if connector in config)
+        return tuple(needs)
 
     def _argv(self, rank: Rank) -> tuple[str, ...]:
         argv = [*(rank.entrypoint or self.program), *([rank.model] if rank.model else [])]
@@ -78,7 +129,12 @@ class Vllm(Engine):
         argv += _layout_flags(rank) + _kv_transfer_flags(rank)
         if rank.index:
             return (*argv, "--headless")
+        argv += ["--middleware", "launcher_guard.RequireKey"] if _guarded(rank) else []
         return (*argv, *tls_flags(rank), "--host", rank.host, "--port", str(rank.port))
+
+
+def _guarded(rank: Rank) -> bool:
+    return rank.api_key and rank.index == 0
 
 
 def _layout_flags(rank: Rank) -> list[str]:

@@ -1,7 +1,7 @@
 """Orders for the client that runs beside an engine, and its answers."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -14,7 +14,10 @@ from launcher.node.scripts import source
 
 @dataclass(frozen=True)
 class Health:
-    """`stranger`: another program has the port. `refused`: the API rejects the request itself."""
+    """`stranger`: another program has the port. `refused`: the API rejects the request itself.
+
+    A router that should demand the key and does not is `refused`, with the detail `unguarded`.
+    """
 
     state: Literal["ready", "busy", "starting", "wedged", "stranger", "refused"]
     detail: str = ""
@@ -39,6 +42,23 @@ def request(container: str, record: Record, path: str, body: Mapping[str, Any] |
     return _order(container, record, do="relay", path=path, body=body)
 
 
+def metrics(container: str, record: Record) -> Command:
+    """Prints the sum of each of the engine's own series, as JSON."""
+    return replace(_order(container, record, do="metrics"), timeout=20)
+
+
+def steer(
+    container: str, router: Record, do: str, workers: Sequence[Mapping[str, Any]], seconds: float
+) -> Command:
+    """`do` is withdraw or enlist. It fails, saying why, if that takes longer than `seconds`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(router.host, router.host)
+    host = f"[{host}]" if ":" in host else host
+    url = f"{'https' if router.tls else 'http'}://{host}:{router.port}"
+    order = {"do": do, "router": url, "workers": workers, "seconds": seconds}
+    command = docker.exec_in(container, python("routing.py"), timeout=seconds + 60)
+    return replace(command, stdin=json.dumps(order).encode() + b"\n")
+
+
 def read_health(line: bytes) -> Health | None:
     try:
         return Health(**json.loads(line))
@@ -48,6 +68,7 @@ def read_health(line: bytes) -> Health | None:
 
 def _order(container: str, record: Record, **details: Any) -> Command:
     order = {"host": record.host, "port": record.port, "tls": record.tls, **details}
+    order |= {"engine": record.engine, "role": record.role}
     command = docker.exec_in(container, python("api_client.py"), timeout=None)
     return replace(command, stdin=json.dumps(order).encode() + b"\n")
 

@@ -51,6 +51,12 @@ class Record:
         return (self.role, self.replica)
 
     @property
+    def upstream_url(self) -> str:
+        """Where a router reaches this group."""
+        host = f"[{self.address}]" if ":" in self.address else self.address
+        return f"http://{host}:{self.port}"
+
+    @property
     def claims(self) -> frozenset[str]:
         """What no other running container on the node may have."""
         return frozenset([*(f"gpu:{i}" for i in self.gpus), *(f"port:{p}" for p in self.ports)])

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, error
-from launcher.operations import containers
+from launcher.node.record import Record
+from launcher.operations import containers, routing
 from launcher.operations.containers import Handle
 from launcher.operations.context import Context
 from launcher.operations.events import Step
@@ -28,6 +29,7 @@ class Transaction:
     vigil: Vigil
     # For each wave so far: what it stopped, and what it started or took over.
     _done: list[tuple[Sequence[Launch], list[Handle]]] = field(default_factory=list)
+    _router: Launch | None = None  # the one from before, for as long as it runs
 
     async def carry_out(
         self,
@@ -39,24 +41,48 @@ class Transaction:
     ) -> str:
         """`loading` are groups that an earlier command started. Returns the model's name."""
         await containers.remove(self.context, self._handles(rollout.leftovers))
+        self._router, wait = rollout.router, wait or rollout.rolling
+        engines = [launch for launch in loading if launch is not rollout.router]
         try:
-            model = await self._adopt(loading) if loading and wait else ""
+            model = await self._adopt(engines) if engines and wait else ""
+            if wait:  # a command that was killed may have left one of them withdrawn
+                await self._enlist(launch.record for launch in rollout.kept)
             for number, wave in enumerate(rollout.waves):
                 started: list[Handle] = []
                 self._done.append((wave.retire, started))
                 if wave.retire:
-                    old = self._handles(wave.retire)
-                    self.context.emit(Step(f"stopping the old containers on {_where(old)}"))
-                    await containers.stop(self.context, old)
+                    await self._retire(wave.retire)
                 if number == 0:
                     await before_first_start()
                 model = await self._start(wave.start, started, wait=wait)
+                if wait:
+                    await self._enlist(group.record for group in wave.start)
+            if wait and self._router and (rollout.waves or loading):
+                model = await await_tokens(
+                    self.context, [self._handles([self._router])], self.vigil
+                )
         except (Exception, asyncio.CancelledError) as failure:
             await self._undo(failure)
             raise
         await containers.stop(self.context, self._handles(self._not_yet_stopped(rollout.replaced)))
         await containers.remove(self.context, self._handles(rollout.replaced))
         return model
+
+    async def _retire(self, launches: Sequence[Launch]) -> None:
+        old = self._handles(launches)
+        self.context.emit(Step(f"stopping the old containers on {_where(old)}"))
+        if self._router in launches:
+            self._router = None
+        await self._withdraw(launch.record for launch in launches if launch.whole)
+        await containers.stop(self.context, old)
+
+    async def _withdraw(self, groups: Iterable[Record]) -> None:
+        if self._router:
+            await routing.withdraw(self.context, self._handles([self._router])[0], groups)
+
+    async def _enlist(self, groups: Iterable[Record]) -> None:
+        if self._router:
+            await routing.enlist(self.context, self._handles([self._router])[0], groups)
 
     def _not_yet_stopped(self, launches: Sequence[Launch]) -> list[Launch]:
         stopped = {launch for retired, _ in self._done for launch in retired}
@@ -86,6 +112,7 @@ class Transaction:
                 self.context.emit(finding)  # now, since going back may take minutes
         for retired, started in reversed(self._done):
             if started:
+                await self._withdraw(h.record for h in started if h.record.rank == 0)
                 await self._abandon(started)
             if whole := [launch for launch in retired if launch.whole]:
                 await self._bring_back(whole)
@@ -119,6 +146,8 @@ class Transaction:
                 self.context.emit(replace(problem, message=message))
             await self._abandon(self._handles(launches))
         else:
+            await self._enlist(launch.record for launch in launches)
+            self._router = next((x for x in launches if x.record.role == "router"), self._router)
             self.context.emit(Step(f"the previous {self.name} serves again"))
 
     def _handles(self, launches: Iterable[Launch]) -> list[Handle]:

@@ -19,7 +19,8 @@ from launcher.planning.health import (
     judge_absences,
     judge_answer,
     judge_deployment,
-    judge_vacancy,
+    judge_silence,
+    judge_slots,
 )
 from launcher.planning.secrets import redactor_for
 from launcher.transport.fanout import each
@@ -82,14 +83,7 @@ async def describe(
         *(examine(context, launch, census.nodes, census.problems, timeout) for launch in launches)
     )
     verdicts = dict(zip(launches, judged, strict=True))
-    verdict = judge_deployment(
-        {
-            slot: verdicts[launch]
-            if launch
-            else judge_vacancy(deployment.name, slot, judged, census.problems)
-            for slot, launch in deployment.current.items()
-        }
-    )
+    verdict = judge_deployment(judge_slots(deployment, verdicts, census.problems))
     head = deployment.front and deployment.front.head.container
     return DeploymentStatus(
         deployment.name,
@@ -138,7 +132,9 @@ async def examine(
             reply = await stream.wait()
     except ClusterFailure as failure:
         return Verdict("unknown", failure.findings[0])
-    health = api.read_health(reply.stdout) or api.Health("wedged", " ".join(reply.last_lines(2)))
+    health = next(filter(None, map(api.read_health, reply.stdout.splitlines())), None)
+    if not health:
+        return judge_silence(head.record, reply.last_lines(2))
     detail = redactor_for(launch.containers)(health.detail)
     return judge_answer(head.record, replace(health, detail=detail))
 

@@ -115,8 +115,10 @@ def _launch(
     return Launch(record, tuple(map(member, range(record.size))))
 
 
-def _standing(launch: Launch) -> tuple[bool, str]:
-    return launch.alive, launch.record.launch
+def _standing(launch: Launch) -> tuple[bool, str, str]:
+    """Of two that have ended, the one that ran last counts: it may have been rolled back to."""
+    last_start = "" if launch.alive else max(found.started_at for found in launch.containers)
+    return launch.alive, last_start, launch.record.launch
 
 
 def _best_by_slot(launches: Iterable[Launch]) -> dict[Slot, Launch]:

@@ -7,7 +7,7 @@ from typing import Literal
 from launcher.errors import Finding, error
 from launcher.node.api import Health
 from launcher.node.record import Record, Slot
-from launcher.planning.deployments import Launch
+from launcher.planning.deployments import Deployment, Launch
 from launcher.planning.diagnosis import describe_rank
 
 State = Literal["starting", "ready", "degraded", "failed", "unknown"]
@@ -34,6 +34,13 @@ def judge_answer(record: Record, health: Health) -> Verdict:
             "stop that program, or serve on another port",
             node=record.node,
         )
+    elif health.detail == "unguarded":
+        finding = error(
+            "router-unguarded",
+            f"{who} answers clients that have no key",
+            "leave [router] docker_image out, or use a router of that version",
+            node=record.node,
+        )
     elif health.state == "refused":
         finding = error(
             "inference-refused",
@@ -51,6 +58,20 @@ def judge_answer(record: Record, health: Health) -> Verdict:
             evidence=[health.detail],
         )
     return Verdict("failed", finding)
+
+
+def judge_silence(record: Record, said: Sequence[str]) -> Verdict:
+    """For a check that gave no answer, which says nothing about the engine unless it is frozen."""
+    if any("is paused" in line for line in said):
+        return judge_answer(record, Health("wedged", "the container is paused"))
+    finding = error(
+        "check-failed",
+        f"{record.deployment} ({describe_rank(record)}) could not be asked for a token",
+        "ask again; the image needs python3 on its PATH",
+        node=record.node,
+        evidence=said,
+    )
+    return Verdict("unknown", finding)
 
 
 def judge_absences(launch: Launch, problems: Mapping[str, Finding]) -> Verdict | None:
@@ -75,7 +96,7 @@ def judge_absences(launch: Launch, problems: Mapping[str, Finding]) -> Verdict |
     return None
 
 
-def judge_vacancy(
+def _judge_vacancy(
     name: str, slot: Slot, others: Sequence[Verdict], problems: Mapping[str, Finding]
 ) -> Verdict:
     """For a group of which no container was found."""
@@ -85,6 +106,32 @@ def judge_vacancy(
         return Verdict("starting")  # it is started last
     group = "router" if slot[0] == "router" else f"{slot[0]} {slot[1]}"
     return Verdict("failed", error("rank-missing", f"{name}'s {group} is gone", "serve it again"))
+
+
+def judge_slots(
+    deployment: Deployment, verdicts: Mapping[Launch, Verdict], problems: Mapping[str, Finding]
+) -> Mapping[Slot, Verdict]:
+    """`verdicts` are on the groups that were found, each taken alone."""
+    return _excuse_router(
+        {
+            slot: verdicts[launch]
+            if launch
+            else _judge_vacancy(deployment.name, slot, list(verdicts.values()), problems)
+            for slot, launch in deployment.current.items()
+        }
+    )
+
+
+def _excuse_router(groups: Mapping[Slot, Verdict]) -> Mapping[Slot, Verdict]:
+    """A router that gives no token may only have sent the request to a group that cannot."""
+    router = groups.get(("router", 0))
+    if not (router and router.finding and router.finding.code == "engine-wedged"):
+        return groups
+    others = [verdict for slot, verdict in groups.items() if slot[0] != "router"]
+    if all(verdict.state == "ready" for verdict in others):
+        return groups
+    model = next((verdict.model for verdict in others if verdict.model), "")
+    return {**groups, ("router", 0): Verdict("ready", model=model)}
 
 
 def judge_deployment(groups: Mapping[Slot, Verdict]) -> Verdict:

@@ -32,6 +32,16 @@ class Rollout:
     def starting(self) -> list[Group]:
         return [group for wave in self.waves for group in wave.start]
 
+    @property
+    def router(self) -> Launch | None:
+        """The one that runs before the rollout."""
+        return next((x for x in self.kept + self.replaced if x.record.role == "router"), None)
+
+    @property
+    def rolling(self) -> bool:
+        """Whether requests can go on meanwhile, provided that each wave is waited for."""
+        return self.router is not None and bool(self.replaced)
+
 
 def plan_rollout(plan: Plan, survey: Survey, broken: Collection[Slot] = ()) -> Rollout:
     """`broken` are the groups whose containers all run, but give no tokens."""
@@ -45,6 +55,9 @@ def plan_rollout(plan: Plan, survey: Survey, broken: Collection[Slot] = ()) -> R
         else:
             changed.append(group)
             differences += found
+    # Those that serve are replaced last, so that one of them is left for as long as can be.
+    serving = {slot for slot, x in deployment.latest.items() if x.whole and slot not in broken}
+    changed.sort(key=lambda group: (group.slot[0] == "router", group.slot in serving))
     others = [launch for launch in deployment.launches if launch not in kept]
     replaced = [launch for launch in others if launch.alive]
     before = sum(launch.alive and slot[0] != "router" for slot, launch in deployment.latest.items())

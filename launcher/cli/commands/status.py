@@ -2,7 +2,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import ClusterOption, JsonOption
+from launcher.cli.options import ClusterOption, JsonOption, OptionalNameArgument
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -11,13 +11,17 @@ if TYPE_CHECKING:
 
 def status(
     invocation: typer.Context,
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="One deployment, in detail.")
-    ] = None,
+    name: OptionalNameArgument = None,
     cluster: ClusterOption = None,
     timeout: Annotated[
         float, typer.Option(min=1, metavar="SECONDS", help="How long to wait for a token.")
     ] = 10,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep showing each group's state, load and throughput.")
+    ] = False,
+    interval: Annotated[
+        float, typer.Option(min=0.5, metavar="SECONDS", help="With --watch: how often.")
+    ] = 2,
     as_json: JsonOption = False,
 ) -> None:
     """Show what runs, and ask each deployment for a token.
@@ -44,4 +48,11 @@ def status(
             terminal.json({"deployments": listed, "findings": terminal.findings_as_json()})
         return int(any(d.state != "ready" for d in deployments) or bool(errors_in(report.findings)))
 
-    run(invocation, as_json, work)
+    async def keep_showing(context: "Context", _: "Terminal") -> None:
+        from launcher.cli.views.vitals import screen
+        from launcher.operations.monitor import monitor
+
+        with screen(as_json) as show:
+            await monitor(context, name, cluster, interval, timeout, show)
+
+    run(invocation, as_json, keep_showing if watch else work)

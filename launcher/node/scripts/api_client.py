@@ -25,13 +25,16 @@ INFERENCES: tuple[tuple[str, dict[str, Any]], ...] = (
     ("/v1/rerank", {"query": "Hello", "documents": ["Hello"]}),
     ("/pooling", {"input": "Hello"}),
 )
-TOKEN_COUNTERS = ("generation_tokens_total", "prompt_tokens_total")
+# SGLang adds to the first two only when a request ends.
+TOKEN_COUNTERS = ("generation_tokens_total", "prompt_tokens_total", "realtime_tokens_total")
+NO_ANSWER = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError)
 
 
 class Api:
     def __init__(self, host: str, port: int, tls: bool) -> None:
         self.host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.port, self.tls = port, tls
+        self.key = os.environ.get("LAUNCHER_API_KEY") or os.environ.get("VLLM_API_KEY")
 
     def send(self, path: str, body: Any, timeout: float | None) -> http.client.HTTPResponse:
         connection = http.client.HTTPConnection(self.host, self.port, timeout=timeout)
@@ -44,9 +47,8 @@ class Api:
                 self.host, self.port, timeout=timeout, context=context
             )
         headers = {"Content-Type": "application/json"}
-        key = os.environ.get("LAUNCHER_API_KEY") or os.environ.get("VLLM_API_KEY")
-        if key:
-            headers["Authorization"] = "Bearer " + key
+        if self.key:
+            headers["Authorization"] = "Bearer " + self.key
         payload = None if body is None else json.dumps(body)
         connection.request("GET" if body is None else "POST", path, payload, headers)
         return connection.getresponse()
@@ -72,12 +74,62 @@ class Api:
                 raise refusals[-1]
         raise refusals[0]
 
-    def tokens_so_far(self) -> list[str]:
+    def metrics(self) -> dict[str, float]:
+        """Each series by its name after the engine's prefix, summed over its labels."""
+        sums: dict[str, float] = {}
+        with contextlib.suppress(*NO_ANSWER):
+            for line in self.send("/metrics", None, 3).read().decode().splitlines():
+                if line.startswith(("vllm:", "sglang:")):
+                    name = line.partition("{")[0].split()[0].partition(":")[2]
+                    sums[name] = sums.get(name, 0) + float(line.rpartition(" ")[2])
+        return sums
+
+    def tokens_so_far(self) -> list[float]:
+        """One count for each engine that tells."""
+        metrics = self.metrics()
+        return [sum(metrics.get(name, 0) for name in TOKEN_COUNTERS)] if metrics else []
+
+    def is_unguarded(self) -> bool:
+        return False
+
+
+class SglangHalf(Api):
+    """A prefill or decode server refuses a request that names no partner."""
+
+    def infer(self, timeout: float | None) -> str:
+        model = self.model(timeout)
+        # It makes a token with a pretended partner, and looks for it only after a second.
+        response = self.send("/health_generate", None, timeout and timeout + 1)
+        if response.status != 200:
+            raise Refused(response)
+        return model
+
+
+class Router(Api):
+    def model(self, timeout: float | None) -> str:
+        """A router asks one replica for this, even a dead one, and does not try another."""
         try:
-            lines = self.send("/metrics", None, 3).read().decode().splitlines()
-        except (OSError, http.client.HTTPException):
+            return super().model(timeout and min(timeout, 2))
+        except (Refused, *NO_ANSWER):
+            with contextlib.suppress(FileNotFoundError), open(has_served_marker()) as marker:
+                return marker.read()
+        return super().model(timeout)
+
+    def tokens_so_far(self) -> list[float]:
+        from urllib.parse import urlsplit
+
+        try:
+            workers = json.load(self.send("/workers", None, 3))["workers"]
+            urls = sorted(urlsplit(w["url"].partition("@")[0]) for w in workers if w["is_healthy"])
+        except NO_ANSWER:
             return []
-        return [line for line in lines if any(counter in line for counter in TOKEN_COUNTERS)]
+        engines = (Api(url.hostname, url.port, tls=False) for url in urls)
+        return [count for engine in engines for count in engine.tokens_so_far()]
+
+    def is_unguarded(self) -> bool:
+        stranger = Api(self.host, self.port, self.tls)
+        stranger.key = None
+        return bool(self.key) and stranger.send("/workers", None, 10).status == 200
 
 
 class Refused(Exception):
@@ -119,7 +171,7 @@ def strangers(sockets: set[str]) -> set[str]:
 
 
 def has_served_marker() -> str:
-    """A file that is named after this run of the container, so a restart forgets it."""
+    """Holds the model's name. Named after this run of the container, so a restart forgets it."""
     return "/tmp/.launcher-served-" + process_status("1")[19]
 
 
@@ -130,8 +182,14 @@ def check(api: Api, timeout: float | None) -> dict[str, str]:
         return {"state": "wedged" if has_served else "starting", "detail": "nothing listens"}
     if strangers(sockets) & listeners(api.port):
         return {"state": "stranger", "detail": ""}
+    # Whether others get tokens while this request waits tells a busy engine from a wedged one.
+    earlier: list[float] = []
+    sampler = threading.Timer(0.5, lambda: earlier.extend(api.tokens_so_far()))
+    sampler.start()
     try:
         model = api.infer(timeout)
+        if api.is_unguarded():
+            return {"state": "refused", "detail": "unguarded"}
     except Refused as refusal:
         if refusal.status == 429 and has_served:
             return {"state": "busy", "detail": str(refusal)}
@@ -140,14 +198,16 @@ def check(api: Api, timeout: float | None) -> dict[str, str]:
     except socket.timeout:  # noqa: UP041  (not TimeoutError before Python 3.10)
         if not has_served:
             return {"state": "starting", "detail": "no answer yet"}
-        before = api.tokens_so_far()
-        time.sleep(2)
-        state = "busy" if before and api.tokens_so_far() not in (before, []) else "wedged"
+        sampler.join()
+        time.sleep(1)
+        state = "busy" if earlier and sum(api.tokens_so_far()) > sum(earlier) else "wedged"
         return {"state": state, "detail": f"no token in {timeout:g} s"}
-    except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError) as problem:
+    except NO_ANSWER as problem:
         return {"state": "wedged" if has_served else "starting", "detail": repr(problem)}
-    with contextlib.suppress(OSError):
-        open(has_served_marker(), "w").close()
+    finally:
+        sampler.cancel()
+    with contextlib.suppress(OSError), open(has_served_marker(), "w") as marker:
+        marker.write(model)
     return {"state": "ready", "detail": "", "model": model}
 
 
@@ -164,10 +224,7 @@ def await_token(api: Api) -> None:
 
 def relay(api: Api, path: str, body: dict[str, Any] | None) -> None:
     """Print the status, then the response as it comes."""
-    try:
-        response = api.send(path, body and {"model": api.model(30), **body}, 600)
-    except (OSError, Refused) as problem:
-        sys.exit(str(problem))
+    response = api.send(path, body and {"model": api.model(30), **body}, 600)
     print(response.status, flush=True)
     for line in response:
         sys.stdout.buffer.write(line)
@@ -180,13 +237,29 @@ def exit_with_stdin() -> None:
     os._exit(0)
 
 
-if __name__ == "__main__":
-    order = json.loads(sys.stdin.buffer.readline())
-    threading.Thread(target=exit_with_stdin, daemon=True).start()
-    engine = Api(order["host"], order["port"], order["tls"])
+def obey(order: dict[str, Any]) -> None:
+    kind = Router if order["role"] == "router" else Api
+    if order["engine"] == "sglang" and order["role"] in ("prefill", "decode"):
+        kind = SglangHalf
+    engine = kind(order["host"], order["port"], order["tls"])
     if order["do"] == "check":
         print(json.dumps(check(engine, order["timeout"])))
     elif order["do"] == "await":
         await_token(engine)
+    elif order["do"] == "metrics":
+        print(json.dumps(engine.metrics()))
     else:
         relay(engine, order["path"], order["body"])
+
+
+if __name__ == "__main__":
+    given = json.loads(sys.stdin.buffer.readline())
+    threading.Thread(target=exit_with_stdin, daemon=True).start()
+    # An orderly exit ends threads in a way that aborts in an image without libgcc.
+    try:
+        obey(given)
+        sys.stdout.flush()
+    except Exception as problem:
+        print(problem, file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)

@@ -1,0 +1,90 @@
+"""Takes groups out of a running router, or puts them in, through the router's own admin API.
+
+Runs in the router's container, with the standard library alone. Reads one JSON order from stdin.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import ssl
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
+
+KEY = os.environ.get("LAUNCHER_API_KEY")
+IN_FLIGHT = ("num_requests_running", "num_requests_waiting", "num_running_reqs", "num_queue_reqs")
+# The certificate names the node, not loopback.
+OPENER = build_opener(ProxyHandler({}), HTTPSHandler(context=ssl._create_unverified_context()))
+
+
+def call(method: str, url: str, body: Any = None) -> bytes:
+    headers = {"Content-Type": "application/json"}
+    headers.update({"Authorization": f"Bearer {KEY}"} if KEY else {})
+    payload = None if body is None else json.dumps(body).encode()
+    with OPENER.open(Request(url, payload, headers, method=method), timeout=10) as response:
+        return bytes(response.read())
+
+
+def listed(router: str, workers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The router's entries for these. With data-parallel routing, each has one for every rank."""
+    urls = {worker["url"] for worker in workers}
+    entries = json.loads(call("GET", f"{router}/workers"))["workers"]
+    return [entry for entry in entries if entry["url"].partition("@")[0] in urls]
+
+
+def in_flight(worker: dict[str, Any]) -> float:
+    try:
+        lines = call("GET", worker["url"] + "/metrics").decode().splitlines()
+    except (OSError, http.client.HTTPException):
+        return 0
+    gauges = (line for line in lines if line.partition("{")[0].endswith(IN_FLIGHT))
+    return sum(float(line.split()[-1]) for line in gauges if not line.startswith("#"))
+
+
+def wait_until(done: Callable[[], bool], seconds: float, otherwise: str) -> None:
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            if done():
+                return
+        time.sleep(0.2)
+    sys.exit(otherwise)
+
+
+def withdraw(router: str, workers: list[dict[str, Any]], seconds: float) -> None:
+    for entry in listed(router, workers):
+        call("DELETE", f"{router}/workers/{quote(entry.get('id') or entry['url'], safe='')}")
+    wait_until(lambda: not listed(router, workers), 10, "the router still lists it")
+
+    def idle() -> bool:
+        time.sleep(0.5)  # the gauges lag behind a request that has only just been sent
+        return not any(map(in_flight, workers))
+
+    wait_until(idle, seconds, f"requests were still running after {seconds:g} s")
+
+
+def enlist(router: str, workers: list[dict[str, Any]], seconds: float) -> None:
+    for worker in workers:
+        if not listed(router, [worker]):
+            call("POST", f"{router}/workers", {**worker, "api_key": KEY})
+
+    def in_use() -> bool:
+        healthy = {e["url"].partition("@")[0] for e in listed(router, workers) if e["is_healthy"]}
+        return len(healthy) == len(workers)
+
+    wait_until(in_use, seconds, f"the router did not find it healthy in {seconds:g} s")
+
+
+if __name__ == "__main__":
+    order = json.loads(sys.stdin.buffer.readline())
+    try:
+        act = withdraw if order["do"] == "withdraw" else enlist
+        act(order["router"], order["workers"], order["seconds"])
+    except (OSError, http.client.HTTPException, ValueError, LookupError) as problem:
+        sys.exit(f"the router's admin API failed: {problem}")
