@@ -29,7 +29,10 @@ def report(testbed, *arguments, code):
     result = testbed.launcher(*arguments, "--json")
     assert result.code == code, result.stderr
     assert result.seconds < SOON
-    assert testbed.containers(running=arguments[0] == "serve") == {}
+    # Only a failed start may leave something: its stopped containers, for their logs.
+    for found in testbed.containers().values():
+        assert all("launcher.record" in c["Config"]["Labels"] for c in found)
+        assert not any(c["State"]["Running"] for c in found)
     return {(f["code"], f["node"]): f for f in result.json["findings"]}
 
 
@@ -80,7 +83,6 @@ def test_a_firewall_is_named_with_the_pair_and_the_port(pair):
             found = report(pair, command, "chat", code=1)
             assert errors(found) == {("network-blocked", f"n{node}")}
             assert cause in found["network-blocked", f"n{node}"]["message"]
-        pair.launcher("stop", "chat", check=True)
         pair[node].firewall()
 
 
