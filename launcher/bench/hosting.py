@@ -24,7 +24,7 @@ from launcher.operations.census import Census, absent, take_census
 from launcher.operations.chat import Rejected, post
 from launcher.operations.containers import Handle
 from launcher.operations.context import Context
-from launcher.operations.events import Step
+from launcher.operations.events import Event, Step
 from launcher.operations.logs import LogLine, LogQuery, logs
 from launcher.operations.preparation import Request, look, plan_on
 from launcher.operations.serve import serve
@@ -160,11 +160,18 @@ async def hosting(
         return
     request, cluster = prospect.request, prospect.survey.cluster
     name = request.intent.name
+
+    def without_log_hint(event: Event) -> None:
+        """The containers are about to go, and `launcher logs` would find nothing."""
+        if isinstance(event, Step):
+            event = Step(event.text.partition(". Full logs:")[0])
+        context.emit(event)
+
     try:
         leftover = prospect.survey.deployments.get(name)
         if leftover and leftover.fingerprint != prospect.identity.fingerprint:
             await discard(context, name, cluster.name)
-        await serve(context, request)
+        await serve(replace(context, emit=without_log_hint), request)
         survey = await look(context, request, cluster, prospect.survey.problems)
         served = Prospect(request, survey, plan_on(request, survey))
         yield Hosted(context, served, survey.deployment(name))

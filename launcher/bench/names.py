@@ -21,6 +21,11 @@ def is_temporary(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 
 
+def without_name(message: str) -> str:
+    """Once the deployment has gone, its name tells a reader nothing."""
+    return _NAME.sub("it", message)
+
+
 class Names(contextlib.ExitStack):
     """The names are this run's until it leaves the context, or dies."""
 

@@ -50,7 +50,8 @@ class Standings:
 
     @property
     def front(self) -> list[Entry]:
-        return pareto_front([e for e in self.entries if all(self.place(e))], self.place)
+        whole = [e for e in self.entries if all(self.place(e)) and not e.point.failed_requests]
+        return pareto_front(whole, self.place)
 
     @property
     def best(self) -> Entry | None:

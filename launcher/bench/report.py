@@ -42,9 +42,11 @@ def render(outcome: Outcome, serve_command: Callable[[Entry], str]) -> str:
         f'<p class="note">Measured on {hardware}. Throughput counts output tokens.</p>'
     ] * bool(measured)
     for variant, failure in outcome.failures:
-        fixes = "\n".join(dict.fromkeys(f"fix: {f['fix']}" for f in failure.findings if f["fix"]))
+        fixes = "\n".join(
+            dict.fromkeys(f"fix: {f['fix']}" for f in failure.findings if f.get("fix"))
+        )
         parts.append(
-            f'<div class="bad"><p><b>{escape(variant.reference)}</b> failed: '
+            f'<div class="bad"><p><b>{escape(variant.reference)}</b> is incomplete: '
             f"{escape(summary.diagnosis(failure))}</p><pre>{escape(fixes)}</pre></div>"
         )
     for standings in measured:
@@ -90,6 +92,7 @@ def _scenario(
 
 def _trade_off(standings: Standings, colours: Colours) -> str:
     chart = _chart("Speed (tok/s per user)", f"Throughput ({standings.unit})", 400)
+    chart.update_xaxes(rangemode="tozero")
     front = [standings.place(entry) for entry in standings.front]
     chart.add_scatter(
         **_coordinates(front),
@@ -165,7 +168,9 @@ def _curve(variant: Variant, entries: Sequence[Entry], colours: Colours) -> dict
 
 
 def _embedded(chart: Any) -> str:
-    config = {"displaylogo": False, "responsive": True}
+    # Plotly's own set has a button that shares the chart through its cloud.
+    buttons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]]
+    config = {"displaylogo": False, "responsive": True, "modeBarButtons": buttons}
     return str(chart.to_html(full_html=False, include_plotlyjs=False, config=config))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from launcher.bench.names import without_name
 from launcher.bench.outcome import Entry, Standings
 from launcher.bench.results import Failure
 
@@ -23,7 +24,8 @@ def best_in_words(standings: Standings, best: Entry) -> str:
 
 
 def diagnosis(failure: Failure) -> str:
-    return "; ".join(dict.fromkeys(finding["message"] for finding in failure.findings))
+    messages = (without_name(finding["message"]) for finding in failure.findings)
+    return "; ".join(dict.fromkeys(messages))
 
 
 def figure(value: float | None) -> str:

@@ -75,7 +75,7 @@ def _lines(outcome: Outcome, selection: Selection, method: Method) -> Iterator[s
             yield summary.best_in_words(standings, best)
             yield f"  {selection.serve_command(best)}"
     for variant, failure in outcome.failures:
-        yield from ("", f"{variant.reference} failed: {summary.diagnosis(failure)}")
+        yield from ("", f"{variant.reference} is incomplete: {summary.diagnosis(failure)}")
 
 
 def _as_json(outcome: Outcome, selection: Selection) -> dict[str, Any]:

@@ -67,6 +67,7 @@ def test_a_sweep_outlives_a_failing_variant_and_reports_the_best_point(testbed):
     with (out / "results.csv").open() as file:
         assert [row["conc"] for row in csv.DictReader(file)] == ["1", "2", "", "1", "2"]
     assert "\n  launcher serve chat:base\n" in result.stdout
+    assert "launcher logs" not in result.stderr
     assert "launcher serve chat:base" in (out / "report.html").read_text()
     assert testbed.containers() == {}
 

@@ -24,6 +24,15 @@ def clients_own(testbed, point):
     return json.loads((testbed.work / "bench-results" / point["client_file"]).read_text())
 
 
+def with_extras(node, recipe):
+    """The recipe, with the node's ~/extras ahead of the image's packages."""
+    if recipe is real.SGLANG:  # its client imports this for MMMU, and the CPU image lacks it
+        (node.home_dir / "extras").mkdir(exist_ok=True)
+        (node.home_dir / "extras/datasets.py").write_text("load_dataset = None\n")
+    env = {**recipe["env"], "PYTHONPATH": "/extras"}
+    return recipe | {"env": env, "mounts": ["~/extras:/extras:ro"]}
+
+
 def test_a_vllm_sweep_survives_a_kill_and_keeps_the_clients_figures(vllm_testbed):
     testbed, sweep = vllm_testbed, ("bench", "chat", "--rounds", "2")
     testbed.write_recipe("chat", TINY + TWO_NODES, **real.VLLM)
@@ -53,9 +62,9 @@ def test_a_vllm_sweep_survives_a_kill_and_keeps_the_clients_figures(vllm_testbed
     assert testbed.containers() == {}
 
 
-def test_sglang_is_measured_by_its_own_client(sglang_testbed):
-    testbed = sglang_testbed
-    testbed.write_recipe("chat", TINY, **real.SGLANG)
+def test_sglang_is_measured_by_its_own_client(make_testbed):
+    testbed = make_testbed(real.nodes(real.SGLANG, 1))
+    testbed.write_recipe("chat", TINY, **with_extras(testbed[0], real.SGLANG))
     testbed.launcher("bench", "chat", "--rounds", "2", check=True, timeout=MINUTES)
     (point,) = rows(testbed)
     assert (point["failed_requests"], point["output_tokens"]) == (0, 16)
@@ -71,19 +80,19 @@ def test_a_real_client_takes_a_dataset_a_key_and_tls(make_testbed, recipe, newes
     extras = testbed[0].home_dir / "extras"
     if newest:
         check("cp", "--archive", "--link", layers.newest(engine) / SITE_PACKAGES, extras)
+        # The newest vLLM imports it, and the CPU image does not have it.
+        shutil.copytree(layers.sglang_needs() / SITE_PACKAGES / "orjson", extras / "orjson")
     shutil.copytree(Path(standin.__file__).parent, extras / "standin")
     certificate = "-keyout key.pem -out cert.pem -subj /CN=n0 -addext subjectAltName=IP:10.10.0.10"
     testbed.operator.run(f"openssl req -x509 -newkey rsa:2048 -nodes {certificate}", check=True)
     testbed.write("recipes/chat/p.jsonl", '{"prompt": "Tell me about the sea, please."}\n')
     server = ["python3", "-c", f"from standin.engine import main; main('{engine}')"]
-    keys = {
+    keys = with_extras(testbed[0], recipe) | {
         "entrypoint": server + ["serve"] * (engine == "vllm"),
-        "env": {**recipe["env"], "PYTHONPATH": "/extras", "STANDIN_TOKEN_SECONDS": "0.01"},
-        "mounts": ["~/extras:/extras:ro"],
         "api_key_env": "KEY",
         "tls": {"cert": "../../cert.pem", "key": "../../key.pem"},
     }
-    testbed.write_recipe("chat", TINY.replace("isl = 16", 'dataset = "p.jsonl"'), **recipe | keys)
+    testbed.write_recipe("chat", TINY.replace("isl = 16", 'dataset = "p.jsonl"'), **keys)
 
     testbed.launcher("bench", "chat", check=True, timeout=MINUTES, env={"KEY": "sesame-open"})
 
