@@ -9,9 +9,10 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from launcher.cli.stopwatch import Stopwatch
 from launcher.cli.text import duration, plain
 from launcher.errors import Finding
-from launcher.operations.events import Difference, Event, Output, Progress, Step
+from launcher.operations.events import Difference, Event, Output, Progress, Stage, Step
 from launcher.planning.hostlist import fold
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Terminal:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self.findings: dict[Finding, None] = {}  # all that were shown, each once
+        self.stopwatch = Stopwatch()
         self._began = time.monotonic()
         self._board: Board | None = None
         self._live = sys.stderr.isatty()
@@ -45,6 +47,8 @@ class Terminal:
                 self.report([event])
             case Step(text):
                 self.say(text)
+            case Stage(name):
+                self.stopwatch.begin(name)
             case Progress():
                 self._show_progress(event)
             case Difference(lines):

@@ -9,6 +9,7 @@ from launcher.node.command import Command, Reply, script
 from launcher.node.record import (
     CLAIMS_LABEL,
     DEPLOYMENT_LABEL,
+    RECORD_LABEL,
     SCHEMA_LABEL,
     FoundContainer,
     Record,
@@ -152,9 +153,33 @@ containers() {{
 """
 
 
+# As much of _FIELDS as `docker ps` can tell.
+_LABELS = ",".join(
+    '"NAME":{{json (.Label "NAME")}}'.replace("NAME", name) for name in (SCHEMA_LABEL, RECORD_LABEL)
+)
+_BRIEF_FIELDS = (
+    '[{{json .ID}},{{json .Names}},"",{"Running":{{eq .State "running"}}},'
+    '{"Labels":{' + _LABELS + "}}]"
+)
+
+
 def list_containers(deployment: str | None = None) -> Command:
-    label = f"{DEPLOYMENT_LABEL}={deployment}" if deployment else SCHEMA_LABEL
-    return script(LIST_FUNCTION + 'containers "$1"', label, timeout=30)
+    return script(LIST_FUNCTION + 'containers "$1"', _label(deployment), timeout=30)
+
+
+def list_briefly(deployment: str | None = None) -> Command:
+    """Names, labels and whether each runs, in one call where `list_containers` makes two."""
+    options = ("--all", "--no-trunc", "--filter", f"label={_label(deployment)}")
+    return Command(("docker", "ps", *options, "--format", _BRIEF_FIELDS), timeout=30)
+
+
+def inspect(ids: Iterable[str]) -> Command:
+    """The rest about listed containers. One that has gone is no error, if Docker answers."""
+    return script('docker container inspect --format "$@" || docker ps --quiet', _FIELDS, *ids)
+
+
+def _label(deployment: str | None) -> str:
+    return f"{DEPLOYMENT_LABEL}={deployment}" if deployment else SCHEMA_LABEL
 
 
 def read_containers(lines: Iterable[str], node: str) -> tuple[list[FoundContainer], list[str]]:
@@ -175,11 +200,11 @@ def read_containers(lines: Iterable[str], node: str) -> tuple[list[FoundContaine
                 name,
                 replace(record, node=node),  # another laptop may call the node something else
                 running=state["Running"],
-                exit_code=state["ExitCode"],
-                out_of_memory=state["OOMKilled"],
-                started_at=state["StartedAt"],
-                finished_at=state["FinishedAt"],
-                image=config["Image"],
+                exit_code=state.get("ExitCode", 0),
+                out_of_memory=state.get("OOMKilled", False),
+                started_at=state.get("StartedAt", ""),
+                finished_at=state.get("FinishedAt", ""),
+                image=config.get("Image", ""),
                 image_id=image_id,
                 command=(*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())),
                 environment=dict(entry.partition("=")[::2] for entry in config.get("Env") or ()),
@@ -210,6 +235,12 @@ def explain(node: str, doing: str, lines: Sequence[str]) -> Finding:
     elif mentions("cannot connect to the docker", "failed to connect to the docker"):
         finding = error(
             "docker-down", "Docker is not running", "run `sudo systemctl start docker` there"
+        )
+    elif mentions("did not receive an exit event"):
+        finding = error(
+            "container-remains",
+            "a container does not end, even when it is killed",
+            "a process may be stuck in the GPU driver: stop again, or reboot the node",
         )
     elif mentions("no space left on device"):
         finding = error(

@@ -8,11 +8,14 @@ from functools import cached_property
 from launcher.config.cluster import Cluster, Node
 from launcher.errors import BadInput, ClusterFailure, Finding, error
 from launcher.node import docker
+from launcher.node.command import Command
 from launcher.node.record import FoundContainer
 from launcher.operations.context import Context
 from launcher.operations.survey import other_cluster_of
 from launcher.planning.deployments import Deployment, gather_deployments
 from launcher.transport.fanout import each
+
+Listing = list[FoundContainer] | ClusterFailure
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,11 @@ class Census:
 
 
 async def list_containers(context: Context, node: Node, name: str | None) -> list[FoundContainer]:
-    reply = await context.fleet.run(node, docker.list_containers(name))
+    return await _ask(context, node, docker.list_containers(name))
+
+
+async def _ask(context: Context, node: Node, listing: Command) -> list[FoundContainer]:
+    reply = await context.fleet.run(node, listing)
     if not reply.ok:
         raise ClusterFailure(docker.failure(node.name, "list containers", reply))
     found, unreadable = docker.read_containers(reply.text.split("\n"), node.name)
@@ -43,8 +50,29 @@ async def list_containers(context: Context, node: Node, name: str | None) -> lis
     return found
 
 
-async def take_census(context: Context, cluster: Cluster, name: str | None = None) -> Census:
-    results = await each(cluster.nodes, lambda node: list_containers(context, node, name))
+async def _glance(context: Context, nodes: Sequence[Node], name: str | None) -> list[Listing]:
+    """Inspects the containers only if one has a death to explain or a secret to hide."""
+
+    async def inspect(node: Node, listing: Listing) -> Listing:
+        if isinstance(listing, ClusterFailure):
+            raise listing
+        return listing and await _ask(context, node, docker.inspect(c.id for c in listing))
+
+    listings = await each(nodes, lambda node: _ask(context, node, docker.list_briefly(name)))
+    found = (c for listing in listings if isinstance(listing, list) for c in listing)
+    if all(c.running and not c.record.secret_names for c in found):
+        return listings
+    return await each(zip(nodes, listings, strict=True), lambda pair: inspect(*pair))
+
+
+async def take_census(
+    context: Context, cluster: Cluster, name: str | None = None, *, brief: bool = False
+) -> Census:
+    """A brief one may lack the containers' images, commands, variables and start times."""
+    if brief:
+        results = await _glance(context, cluster.nodes, name)
+    else:
+        results = await each(cluster.nodes, lambda node: list_containers(context, node, name))
     containers, answered, problems = [], set(), {}
     for node, result in zip(cluster.nodes, results, strict=True):
         if isinstance(result, ClusterFailure):
@@ -56,11 +84,13 @@ async def take_census(context: Context, cluster: Cluster, name: str | None = Non
     return Census(cluster, gather_deployments(containers, answered, problems), problems)
 
 
-async def search(context: Context, name: str | None, cluster: str | None) -> list[Census]:
+async def search(
+    context: Context, name: str | None, cluster: str | None, *, brief: bool = False
+) -> list[Census]:
     """Every cluster, unless one is named. A name must not be in two."""
     file = context.inventory.file
     clusters = [file.cluster(cluster)] if cluster else file.clusters
-    censuses = await asyncio.gather(*(take_census(context, c, name) for c in clusters))
+    censuses = await asyncio.gather(*(take_census(context, c, name, brief=brief) for c in clusters))
     homes = [census.cluster.name for census in censuses if name in census.deployments]
     if len(homes) > 1:
         raise BadInput(

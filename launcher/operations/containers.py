@@ -10,6 +10,7 @@ from launcher.node import docker
 from launcher.node.command import Command
 from launcher.node.record import FoundContainer, Record
 from launcher.operations.context import Context
+from launcher.operations.events import Stage
 from launcher.operations.tasks import uninterrupted
 from launcher.planning.plan import Container
 from launcher.transport.fanout import every
@@ -39,6 +40,7 @@ class Handle:
 
 
 async def start(context: Context, containers: Sequence[Container]) -> None:
+    context.emit(Stage("starting containers"))
     starts = [(container.node, docker.start(container.spec)) for container in containers]
     await uninterrupted(every(starts, lambda pair: _claim_and_start(context, *pair)))
 
@@ -70,6 +72,7 @@ async def _claim_and_start(context: Context, node: Node, command: Command) -> st
 
 async def stop(context: Context, handles: Iterable[Handle], *, gently: bool = True) -> None:
     async def stop_on(batch: list[Handle]) -> None:
+        context.emit(Stage("stopping containers"))
         names: dict[int, list[str]] = {}
         for handle in batch:
             grace = _WORKER_GRACE if handle.record.rank else _HEAD_GRACE

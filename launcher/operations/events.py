@@ -14,6 +14,13 @@ class Step:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """What the time goes to from now on."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class Progress:
     """The latest state of one of several things that go on at once."""
 
@@ -37,5 +44,5 @@ class Output:
     text: str
 
 
-Event = Finding | Step | Progress | Difference | Output
+Event = Finding | Step | Stage | Progress | Difference | Output
 Emit = Callable[[Event], None]

@@ -3,16 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from launcher.errors import ClusterFailure, Finding, error
+from launcher.errors import Finding, error
 from launcher.operations import containers
-from launcher.operations.census import (
-    Census,
-    list_containers,
-    only_cluster,
-    problems_of,
-    search,
-    take_census,
-)
+from launcher.operations.census import Census, only_cluster, problems_of, search, take_census
 from launcher.operations.containers import Handle
 from launcher.operations.context import Context
 from launcher.planning.deployments import Deployment
@@ -26,7 +19,7 @@ class Stopped:
 
 
 async def stop(context: Context, name: str, cluster: str | None) -> Stopped:
-    censuses = await search(context, name, cluster)
+    censuses = await search(context, name, cluster, brief=True)
     census = censuses[0]
     if not (deployment := census.deployments.get(name)):
         return Stopped([], [_unconfirmed(problem) for problem in problems_of(censuses)])
@@ -50,7 +43,7 @@ async def stop(context: Context, name: str, cluster: str | None) -> Stopped:
 
 
 async def stop_all(context: Context, cluster: str | None) -> Stopped:
-    census = await take_census(context, only_cluster(context, cluster))
+    census = await take_census(context, only_cluster(context, cluster), brief=True)
     findings = await _remove(context, census, list(census.deployments.values()))
     return Stopped(
         list(census.deployments), [*findings, *map(_unconfirmed, census.problems.values())]
@@ -66,18 +59,8 @@ async def _remove(
             by_node.setdefault(found.record.node, []).append(Handle.found(found, census.nodes))
 
     async def clear(handles: list[Handle]) -> None:
-        node, names = handles[0].node, {handle.name for handle in handles}
         await containers.stop(context, handles)
-        await containers.remove(context, handles)
-        if left := [c.name for c in await list_containers(context, node, None) if c.name in names]:
-            raise ClusterFailure(
-                error(
-                    "container-remains",
-                    f"Docker still lists {', '.join(left)}",
-                    "a process may be stuck in the GPU driver: stop again, or reboot the node",
-                    node=node.name,
-                )
-            )
+        await containers.remove(context, handles)  # Docker answers only once they are gone
 
     failures = [failure for failure in await each(by_node.values(), clear) if failure]
     return [finding for failure in failures for finding in failure.findings]

@@ -16,7 +16,7 @@ from launcher.node.record import FoundContainer
 from launcher.operations.census import list_containers
 from launcher.operations.containers import Handle
 from launcher.operations.context import Context
-from launcher.operations.events import Output, Progress, Step
+from launcher.operations.events import Output, Progress, Stage, Step
 from launcher.operations.reachability import Station, check_reachability
 from launcher.operations.tasks import all_or_first_failure, first_of, in_background
 from launcher.planning import diagnosis
@@ -64,7 +64,7 @@ class _Rank:
 
 async def await_tokens(context: Context, groups: Sequence[Sequence[Handle]], vigil: Vigil) -> str:
     """Returns the name that the last group serves its model by."""
-    watches = [_GroupWatch(context, group, vigil) for group in groups]
+    watches = [_GroupWatch(context, group, vigil, timed=group is groups[0]) for group in groups]
     # A group that is ready is still watched, as it may die while another loads.
     models = await first_of(
         *(watch.await_death() for watch in watches),
@@ -74,8 +74,10 @@ async def await_tokens(context: Context, groups: Sequence[Sequence[Handle]], vig
 
 
 class _GroupWatch:
-    def __init__(self, context: Context, handles: Sequence[Handle], vigil: Vigil) -> None:
-        self.context, self.vigil = context, vigil
+    def __init__(
+        self, context: Context, handles: Sequence[Handle], vigil: Vigil, *, timed: bool
+    ) -> None:
+        self.context, self.vigil, self.timed = context, vigil, timed
         self.ranks = [_Rank(handle) for handle in handles]
         self.head = handles[0]
         self.began = self.last_news = time.monotonic()
@@ -83,7 +85,7 @@ class _GroupWatch:
 
     async def await_token(self) -> str:
         for rank in self.ranks:
-            self.context.emit(Progress(rank.subject, rank.phase))
+            self._announce(rank)
         model = await first_of(self._reconnecting(self.head, self._ask), self._mind_the_clock())
         for rank in self.ranks:
             self.context.emit(Progress(rank.subject, "ready", finished=True))
@@ -100,6 +102,11 @@ class _GroupWatch:
             if diagnosis.only_echoes(self._witnesses()[0]):
                 await asyncio.wait(followers, timeout=_ECHO_SECONDS)
         raise ClusterFailure(diagnosis.diagnose(self._witnesses(), time.monotonic() - self.began))
+
+    def _announce(self, rank: _Rank) -> None:
+        self.context.emit(Progress(rank.subject, rank.phase))
+        if self.timed and rank.handle is self.head:
+            self.context.emit(Stage(f"{self.head.record.role}: {rank.phase}"))
 
     def _witnesses(self) -> list[diagnosis.Witness]:
         ranks = sorted(self.ranks, key=lambda rank: rank.died_at or float("inf"))
@@ -161,7 +168,7 @@ class _GroupWatch:
             self.last_news = time.monotonic()
         if (phase := phase_of(line)) and phase != rank.phase and self.health.state != "ready":
             rank.phase = phase
-            self.context.emit(Progress(rank.subject, phase))
+            self._announce(rank)
         if len(self.ranks) > 1 and NCCL_FELL_BACK_TO_TCP.search(line):
             self.context.emit(diagnosis.explain_tcp_fallback(rank.witness()))
 
