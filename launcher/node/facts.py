@@ -1,6 +1,6 @@
 """What a node reports about itself. None always means that it could not tell."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from ipaddress import IPv4Interface, IPv6Interface
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from launcher.node.record import FoundContainer
 
 GIB = 2**30
+BASES_LABEL = "launcher.bases"
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Image:
     entrypoint: tuple[str, ...] = ()
     digests: tuple[str, ...] = ()
     size: int = 0
+    bases: tuple[str, ...] = ()  # the content of the images that the launcher built it from
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,17 @@ class ModelFiles:
     folder: str
     sizes: Mapping[str, int]
     config: Mapping[str, Any]
+    shards: Collection[str] = ()  # those that its indexes name
+    short: Collection[str] = ()  # files that hold less than their own headers promise
+    hashes: Mapping[str, str] = field(default_factory=dict)  # SHA-256, where it was asked for
+    samples: Mapping[str, str] = field(default_factory=dict)  # a checksum of each file's end
+
+
+@dataclass(frozen=True)
+class SymbolicLink:
+    path: str  # within the hub cache, or the model's folder
+    text: str
+    real: str  # where it finally leads
 
 
 @dataclass(frozen=True)
@@ -129,7 +142,11 @@ class NodeFacts:
     docker: Docker = Docker()
     containers: tuple[FoundContainer, ...] = ()
     images: Mapping[str, Image] = field(default_factory=dict)
-    model: ModelFiles | None = None
+    model: ModelFiles | None = None  # at its path, or the snapshot that this node would choose
+    snapshots: Mapping[str, ModelFiles] = field(default_factory=dict)  # by commit
+    refs: Mapping[str, str] = field(default_factory=dict)
+    model_links: tuple[SymbolicLink, ...] = ()
+    has_recipe_folder: bool = False
     missing_paths: tuple[str, ...] = ()
 
     @property

@@ -5,13 +5,14 @@ import ipaddress
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 from launcher.config.cluster import Node
 from launcher.node import docker
 from launcher.node.command import Command, script
 from launcher.node.facts import (
+    BASES_LABEL,
     Account,
     Cache,
     Docker,
@@ -19,10 +20,10 @@ from launcher.node.facts import (
     Gpu,
     Image,
     Interface,
-    ModelFiles,
     NodeFacts,
     RdmaPort,
 )
+from launcher.node.model_report import Sections, read_copies, read_links, read_refs
 from launcher.node.scripts import source
 
 DEFAULT_CACHE = "~/.cache/huggingface"
@@ -30,8 +31,6 @@ ASSUMED_GPUS = 8
 
 _CAP_SYS_RESOURCE = 1 << 24
 _NETWORK_FILESYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "wekafs", "cifs", "fuse")
-
-Sections = Mapping[str, list[str]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,11 @@ class Interest:
     model: str | None = None
     revision: str | None = None
     paths: tuple[str, ...] = ()
+    folder: str = ""  # the digest of a recipe's files
+    hashed: tuple[str, ...] = ()  # files of the model
+
+    def hashing(self, names: Iterable[str]) -> "Interest":
+        return replace(self, hashed=tuple(names))
 
 
 def is_local_model(model: str) -> bool:
@@ -55,10 +59,12 @@ def repository_folder(model: str) -> str:
 def probe(node: Node, interest: Interest) -> Command:
     model = interest.model or ""
     return script(
-        docker.LIST_FUNCTION + source("probe.sh"),
+        docker.LIST_FUNCTION + source("models.sh") + source("probe.sh"),
         node.hf_cache_dir or DEFAULT_CACHE,
         model if not model or is_local_model(model) else repository_folder(model),
         interest.revision or "main",
+        "\n".join(interest.hashed),
+        interest.folder,
         *interest.images,
         "--",
         *interest.paths,
@@ -77,10 +83,11 @@ def assume_facts(node: Node, user: str) -> NodeFacts:
         probed=False,
         gpus=tuple(map(Gpu, range(ASSUMED_GPUS if node.gpus is None else node.gpus))),
         rdma_device_files=bool(node.nccl.ib_hca),
+        docker=Docker(can_raise_limits=False),
     )
 
 
-def read_facts(node: str, output: str) -> NodeFacts:
+def read_facts(node: str, output: str, revision: str | None = None) -> NodeFacts:
     """Raises ValueError for a reply that was cut short or is no probe's."""
     sections = _sections(output)
     if "end" not in sections:
@@ -90,16 +97,18 @@ def read_facts(node: str, output: str) -> NodeFacts:
     kilobytes = {name: int(value) * 1024 for name, value in memory.items() if name != "CapBnd"}
     has = set(sections["has"])
     account = _account(sections["account"])
-    home_type, cache_free, docker_free = _disks(sections["disks"])
+    state_type, cache_free, docker_free = _disks(sections["disks"])
     interfaces = tuple(_interfaces(sections["addresses"], system))
     gpus = tuple(_gpus(sections["gpus"]))
     cache_home, cache_hub = sections["cache"]
+    state_dir = f"{account.home}/.cache/launcher"
+    if state_type.startswith(_NETWORK_FILESYSTEMS):
+        state_dir = f"/var/tmp/launcher-{account.uid}"
+    copies, refs, revision = read_copies(sections), read_refs(sections), revision or "main"
     return NodeFacts(
         account,
         Cache(cache_home, cache_hub, "writable-cache" in has, cache_free),
-        state_dir=f"/var/tmp/launcher-{account.uid}"
-        if home_type.startswith(_NETWORK_FILESYSTEMS)
-        else f"{account.home}/.cache/launcher",
+        state_dir=state_dir,
         hostname=system.get("/proc/sys/kernel/hostname", ""),
         cpus=_count_cpus(system.get("/sys/devices/system/cpu/online", "")),
         memory=kilobytes.get("MemTotal"),
@@ -131,7 +140,11 @@ def read_facts(node: str, output: str) -> NodeFacts:
             for name, lines in sections.items()
             if name.startswith("image ") and lines
         },
-        model=_model(sections),
+        model=copies.get(refs.get(revision, revision)) or next(iter(copies.values()), None),
+        snapshots=copies,
+        refs=refs,
+        model_links=tuple(read_links(sections)),
+        has_recipe_folder=state_dir in sections["recipe-folder"],
         missing_paths=tuple(sections["missing"]),
     )
 
@@ -150,6 +163,7 @@ def read_image(inspected: str) -> Image:
         tuple(config.get("Entrypoint") or ()),
         tuple(image.get("RepoDigests") or ()),
         image.get("Size", 0),
+        tuple((config.get("Labels") or {}).get(BASES_LABEL, "").split()),
     )
 
 
@@ -184,7 +198,7 @@ def _account(lines: list[str]) -> Account:
 
 
 def _disks(lines: list[str]) -> tuple[str, int | None, int | None]:
-    """The home's file system, and the bytes free for the cache and for Docker."""
+    """The file system of ~/.cache/launcher, and the bytes free for the cache and for Docker."""
     rows = [row for line in lines[1:] if (row := re.search(r"(\S+) +\d+ +\d+ +(\d+) ", line))]
     if len(rows) != 3:
         return "", None, None
@@ -268,15 +282,3 @@ def _gids(files: Mapping[str, str], port: str) -> Iterator[Gid]:
                 files.get(f"{port}/gid_attrs/ndevs/{index}", ""),
                 str(ipaddress.IPv6Address(mapped).ipv4_mapped) if mapped else None,
             )
-
-
-def _model(sections: Sections) -> ModelFiles | None:
-    if "model" not in sections:
-        return None
-    folder, *listing = sections["model"]
-    sizes = {name: int(size) for size, _, name in (line.partition(" ") for line in listing)}
-    try:
-        config = json.loads("\n".join(sections["config"]))
-    except ValueError:
-        config = None
-    return ModelFiles(folder, sizes, config if isinstance(config, dict) else {})

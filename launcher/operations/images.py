@@ -1,4 +1,4 @@
-"""Making sure that each node has the image that it needs, and that the image will do."""
+"""Whether an image holds what its group needs."""
 
 from collections.abc import Sequence
 
@@ -7,30 +7,8 @@ from launcher.engines.engine import Requirement
 from launcher.errors import ClusterFailure, Finding, error
 from launcher.node import docker
 from launcher.operations.context import Context
-from launcher.operations.events import Progress
-from launcher.planning.intent import Intent
 from launcher.planning.plan import Group
-from launcher.planning.survey import Survey
-from launcher.transport.fanout import each, every
-
-
-async def pull_missing(
-    context: Context, intent: Intent, groups: Sequence[Group], survey: Survey
-) -> bool:
-    """Returns whether anything was pulled."""
-    wanted = {(c.node.name, c.spec.image) for group in groups for c in group.containers}
-    missing = sorted(pair for pair in wanted if pair[1] not in survey.facts[pair[0]].images)
-
-    async def pull(pair: tuple[str, str]) -> None:
-        node, image = pair
-        context.emit(Progress(f"{node} ({image})", "pulling"))
-        reply = await context.fleet.run(survey.nodes[node], docker.pull(image))
-        if not reply.ok:
-            raise ClusterFailure(docker.failure(node, f"pull {image}", reply))
-        context.emit(Progress(f"{node} ({image})", "pulled", finished=True))
-
-    await every(missing, pull)
-    return bool(missing)
+from launcher.transport.fanout import each
 
 
 async def check_requirements(context: Context, groups: Sequence[Group]) -> list[Finding]:

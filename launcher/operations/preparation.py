@@ -17,6 +17,13 @@ from launcher.planning.plan import Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.rollout import plan_rollout
 from launcher.planning.secrets import Secrets
+from launcher.planning.staging.needs import (
+    describe,
+    model_drift,
+    needs_of_plan,
+    obstacles,
+    unavailable_images,
+)
 from launcher.planning.survey import Survey
 
 PATIENCE_SECONDS = 900
@@ -32,6 +39,7 @@ class Request:
     wait: bool = True
     patience: float = PATIENCE_SECONDS
     show_logs: bool = False
+    settings: Sequence[str] = ()  # from --set, which a dry run repeats
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Rehearsal:
     plan: Plan
     hooks: list[HookRun]
     findings: list[Finding]
+    sync: Sequence[str] = ()  # the command that must come first, if any
 
 
 def plan_on(request: Request, survey: Survey, only: Collection[str] = ()) -> Plan:
@@ -94,8 +103,27 @@ async def rehearse(context: Context, request: Request, *, probe: bool) -> Rehear
     if rollout.kept or rollout.replaced:
         context.emit(Step(f"{plan.name} is running: stop it before you paste these commands"))
         context.emit(Difference(rollout.differences))
+    findings = unused_nodes(request, survey)
+    findings += check_launch(intent, plan, rollout.starting, survey)
+    needs = needs_of_plan(intent, plan, survey)
+    if probe:
+        findings += [*obstacles(intent, survey, needs), *model_drift(intent, needs)]
+        findings += unavailable_images(needs) if intent.recipe.offline else ()
+        findings += describe(intent, needs)
+    # Docker can pull for itself, and an engine can download. Neither can do these.
+    sync_first = needs if probe else needs.folder or plan.model_path
     return Rehearsal(
         plan,
         plan_hooks(context.inventory, cluster.name, intent, plan.groups),
-        [*unused_nodes(request, survey), *check_launch(intent, plan, rollout.starting, survey)],
+        findings,
+        _sync_command(context, request, plan) if sync_first else (),
     )
+
+
+def _sync_command(context: Context, request: Request, plan: Plan) -> list[str]:
+    loaded, config = request.intent.loaded, context.inventory.path
+    recipe = f"{loaded.path}:{loaded.variant}" if loaded.path.exists() else request.intent.model
+    argv = ["launcher", "sync", recipe or "", "--cluster", plan.cluster]
+    argv += ["--config", str(config)] if config else []
+    argv += (word for node in plan.nodes for word in ("--node", node.name))
+    return [*argv, *(word for setting in request.settings for word in ("--set", setting))]

@@ -3,17 +3,18 @@
 import asyncio
 import random
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from launcher.config.cluster import Node
 from launcher.errors import BadInput, ClusterFailure, errors_in
+from launcher.node.facts import ModelFiles
 from launcher.node.record import Record
 from launcher.operations.choice import choose_cluster
 from launcher.operations.context import Context
 from launcher.operations.events import Difference, Step
 from launcher.operations.hooks import run_hooks
-from launcher.operations.images import check_requirements, pull_missing
+from launcher.operations.images import check_requirements
 from launcher.operations.locking import deployment_lock
 from launcher.operations.preparation import Request, enforce, look, plan_on, unused_nodes
 from launcher.operations.rollout import Transaction
@@ -26,6 +27,7 @@ from launcher.planning.hooks import HookRun, plan_hooks
 from launcher.planning.plan import Plan
 from launcher.planning.rollout import Rollout, plan_rollout
 from launcher.planning.secrets import redactor
+from launcher.planning.staging.needs import Needs, model_drift, needs_of_plan, obstacles
 from launcher.planning.survey import Survey
 
 _ATTEMPTS = 4  # at getting GPUs that other operators are after too
@@ -36,6 +38,7 @@ class Served:
     status: DeploymentStatus
     node: Node  # the one behind the URL
     record: Record
+    files: ModelFiles | None  # the model's, as the first engine's node holds them
 
 
 async def serve(context: Context, request: Request) -> Served:
@@ -71,7 +74,7 @@ class _Launching:
     async def run(self) -> Served:
         rollout = await self._rollout()
         hooks: list[HookRun] = []
-        if rollout.waves:
+        if self._needs() or rollout.waves:
             rollout, hooks = await self._prepare(rollout)
         if not (rollout.waves or rollout.replaced):
             self.context.emit(Step(f"{self.plan.name} runs as the recipe says; nothing to change"))
@@ -90,7 +93,7 @@ class _Launching:
             rollout, loading, before_first_start, wait=self.request.wait
         )
         model = model or next((verdict.model for verdict in verdicts.values()), "")
-        ready = self.request.wait or not (rollout.waves or loading)
+        ready = self.request.wait or rollout.rolling or not (rollout.waves or loading)
         return await self._served(rollout, model, ready=ready)
 
     async def _prepare(self, rollout: Rollout) -> tuple[Rollout, list[HookRun]]:
@@ -98,17 +101,41 @@ class _Launching:
         context, intent = self.context, self.request.intent
         hooks = plan_hooks(context.inventory, self.plan.cluster, intent, rollout.starting)
         self._check(rollout, self.survey, later=CURABLE if hooks else ())
-        if hooks and not rollout.replaced:
+        hooks_ran = bool(hooks and not rollout.replaced)
+        if hooks_ran:
+            await self._stage(replace(self._needs(), images=[], stock=None))  # hooks use the files
             await run_hooks(context, hooks, self._redact)
             hooks, rollout = [], await self._plan_again()
             self._check(rollout, self.survey)
-        if await pull_missing(context, intent, rollout.starting, self.survey):
+        needs = self._needs()
+        if needs.stock and any(intent.model in f.missing_paths for f in self.survey.facts.values()):
+            needs = replace(needs, stock=None)  # there is nothing to copy: a hook has to make it
+        if await self._stage(needs):
             rollout = await self._plan_again()
+            if not hooks_ran:
+                hooks = plan_hooks(context.inventory, self.plan.cluster, intent, rollout.starting)
+            self._needs()
             self._check(rollout, self.survey, later=CURABLE if hooks else ())
         enforce(
             context, await check_requirements(context, rollout.starting), force=self.request.force
         )
         return rollout, hooks
+
+    def _needs(self) -> Needs:
+        """Refuses what staging cannot put right."""
+        intent = self.request.intent
+        needs = needs_of_plan(intent, self.plan, self.survey)
+        findings = [*obstacles(intent, self.survey, needs), *model_drift(intent, needs)]
+        enforce(self.context, findings, force=self.request.force)
+        return needs
+
+    async def _stage(self, needs: Needs) -> bool:
+        if needs:
+            from launcher.operations.staging.stage import stage  # a warm start has no use for it
+
+            intent = self.request.intent
+            await stage(self.context, intent, self.survey, needs, model=bool(needs.model))
+        return bool(needs)
 
     async def _rollout(self) -> Rollout:
         """A group that matches the plan is kept only if it works, or is still loading."""
@@ -165,4 +192,5 @@ class _Launching:
             combined_fingerprint(fingerprints.values()),
             tuple(ContainerStatus(r.node, *r.slot, r.rank, "running", r.gpus) for r in records),
         )
-        return Served(status, front.node, front.spec.record)
+        files = self.survey.facts[self.plan.containers[0].node.name].model
+        return Served(status, front.node, front.spec.record, files)

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from launcher.config.cluster import Cluster, ClusterFile, Node
 from launcher.errors import BadInput, ClusterFailure, Finding, error
 from launcher.node import docker
 from launcher.node.facts import NodeFacts
-from launcher.node.probe import Interest, assume_facts, probe, read_facts
+from launcher.node.probe import Interest, assume_facts, is_local_model, probe, read_facts
 from launcher.node.record import FoundContainer
 from launcher.operations.context import Context
-from launcher.planning.hostlist import fold
+from launcher.planning.hostlist import expand, fold
 from launcher.planning.survey import Survey
 from launcher.transport.fanout import each
 
@@ -18,7 +19,7 @@ from launcher.transport.fanout import each
 async def probe_node(context: Context, node: Node, interest: Interest) -> NodeFacts:
     reply = await context.fleet.run(node, probe(node, interest))
     try:
-        return read_facts(node.name, reply.text)
+        return read_facts(node.name, reply.text, interest.revision)
     except (ValueError, LookupError) as problem:
         raise ClusterFailure(
             error(
@@ -56,7 +57,19 @@ async def survey_cluster(
                 for c in result.containers
             )
             facts[node.name] = replace(result, containers=containers)
-    return Survey(cluster, file.init_port, facts, problems)
+    return Survey(cluster, file.init_port, _less_copyable(facts, interest.model), problems)
+
+
+def _less_copyable(facts: dict[str, NodeFacts], model: str | None) -> dict[str, NodeFacts]:
+    """A model's path is not missing if it can be copied from another node, or from here."""
+    if not (model and is_local_model(model)):
+        return facts
+    if not (any(each.model for each in facts.values()) or Path(model).expanduser().exists()):
+        return facts
+    return {
+        name: replace(each, missing_paths=tuple(p for p in each.missing_paths if p != model))
+        for name, each in facts.items()
+    }
 
 
 async def assume_survey(context: Context, cluster: Cluster) -> Survey:
@@ -82,8 +95,9 @@ def other_cluster_of(
 def select_nodes(nodes: Iterable[Node], wanted: Sequence[str]) -> list[Node]:
     """The nodes that --node names, or all of them."""
     nodes = list(nodes)
-    names = {name for entry in wanted for name in entry.split(",")}
-    if unknown := names - {node.name for node in nodes}:
+    known = {node.name for node in nodes}
+    names = {name for entry in wanted for name in ([entry] if entry in known else expand(entry))}
+    if unknown := names - known:
         raise BadInput(
             error(
                 "unknown-node",

@@ -24,6 +24,8 @@ from launcher.planning.secrets import (
     from_variable,
     looks_secret,
 )
+from launcher.planning.staging.images import PinnedImage
+from launcher.planning.staging.models import Stock
 from launcher.planning.survey import Survey
 
 ROUTER: Slot = ("router", 0)
@@ -53,6 +55,8 @@ class Draft:
     survey: Survey
     launch: str
     ports: Mapping[Slot, Ports]
+    images: Mapping[str, PinnedImage]
+    stock: Stock | None
     findings: list[Finding] = field(default_factory=list)
 
     @cached_property
@@ -90,7 +94,9 @@ class Draft:
             init_port=self.ports[slot].private.start,
             roster=tuple(node.name for node in nodes),
             routed=self.intent.router is not None and slot != ROUTER,
-            fingerprint=group_fingerprint(self.intent, self.survey, slot, nodes, process, sizes),
+            fingerprint=group_fingerprint(
+                self.intent, self.images, self.stock, slot, len(nodes), process, sizes
+            ),
         )
 
     def spec(
@@ -111,22 +117,30 @@ class Draft:
         if record.tls and self.secrets.tls:
             secrets[TLS_CERT], secrets[TLS_KEY] = self.secrets.tls
             prelude = runtime.WRITE_TLS_FILES + prelude
-        image = self.survey.facts[node.name].images.get(process.image)
+        facts, pinned, options = (
+            self.survey.facts[node.name],
+            self.images[process.image],
+            around.options,
+        )
+        image = facts.images.get(pinned.name) or next(iter(pinned.holders.values()), None)
+        if digest := self.intent.files.digest:
+            folder = runtime.recipe_folder(facts, digest)
+            options += runtime.bind(folder, runtime.RECIPE_DIR, read_only=True)
         record = replace(
             record,
             argv_length=len(invocation.argv),
             env_names=tuple(env),
             secret_names=tuple(secrets),
-            options=around.options,
+            options=options,
         )
         return ContainerSpec(
             runtime.container_name(record),
-            process.image,
+            pinned.name,
             invocation.argv,
             runtime.image_wrapper(image, invocation.argv) + prelude,
             env,
             secrets,
-            around.options,
+            options,
             around.folders,
             record,
         )

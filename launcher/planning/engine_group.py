@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from launcher.config.cluster import Node
 from launcher.engines.engine import API_KEY, Rank
+from launcher.engines.flags import has_flag, meanings, read_flags
 from launcher.errors import warning
 from launcher.node.record import Record
 from launcher.planning import runtime
@@ -12,12 +13,11 @@ from launcher.planning.network import Network, choose_network
 from launcher.planning.placement import Placement
 from launcher.planning.plan import Container, Group
 from launcher.planning.rails import Rails, choose_rails, network_env
-from launcher.planning.secrets import (
-    api_key_secrets,
-    ray_secrets,
-)
+from launcher.planning.secrets import api_key_secrets, ray_secrets
+from launcher.planning.staging.models import model_path, version_env
 
 _RANKS_WITH_ROSTER = 8
+_SERVED_NAME = "--served-model-name"
 
 
 def engine_group(draft: Draft, placement: Placement) -> Group:
@@ -43,7 +43,7 @@ def engine_group(draft: Draft, placement: Placement) -> Group:
     containers = (
         _engine(draft, placement, rank, shared, network, rails) for rank in range(len(nodes))
     )
-    needs = draft.intent.engine.requirements(role, draft.intent.backend)
+    needs = draft.intent.engine.requirements(role, draft.intent.backend, placement.pool.head.args)
     return Group(tuple(containers), placement.sizes, needs)
 
 
@@ -60,17 +60,19 @@ def _engine(
     serves = index == 0 and not intent.router
     # Every rank gets the key: SGLang's workers are servers too.
     keys = api_key_secrets(intent, draft.secrets, process.args)
+    model, revision, args = _model_arguments(draft, process.args)
+    model = model and facts.resolve(expand(model, variables))
     rank = Rank(
         placement.pool.role,
         index,
         len(placement.seats),
         len(seat.gpus),
         placement.sizes,
-        intent.model and facts.resolve(expand(intent.model, variables)),
-        intent.revision,
+        model,
+        revision,
         intent.backend,
         intent.recipe.entrypoint,
-        tuple(expand(arg, variables) for arg in process.args),
+        tuple(expand(arg, variables) for arg in args),
         link.address,
         head_address,
         host,
@@ -98,8 +100,10 @@ def _engine(
         gpus=seat.gpus,
         ports=(*[ports.api] * binds_api, *ports.private),
     )
+    env |= version_env(intent, draft.stock)
+    mounted = model if intent.model_source == "path" else None
     around = runtime.engine_runtime(
-        intent.recipe, intent.model, facts, seat.gpus, rdma=not node.nccl.ib_disable
+        intent.recipe, mounted, facts, seat.gpus, rdma=not node.nccl.ib_disable
     )
     invocation = replace(invocation, env={**env, **invocation.env})
     secrets = {**draft.secrets.shared, **keys}
@@ -108,6 +112,20 @@ def _engine(
         secrets = ray_secrets(draft.secrets, last.containers if last else ()) | secrets
     spec = draft.spec(node, process, invocation, around, secrets, record, variables)
     return Container(node, spec, link, own_rails, variables)
+
+
+def _model_arguments(
+    draft: Draft, args: tuple[str, ...]
+) -> tuple[str | None, str | None, tuple[str, ...]]:
+    """The model, revision and arguments with which every rank loads one commit under one name."""
+    intent = draft.intent
+    if not (draft.stock and intent.model and (path := model_path(intent, draft.stock))):
+        return intent.model, intent.revision, args
+    if any(meanings(flag.name, [_SERVED_NAME]) for flag in read_flags(args)):
+        return path, None, args
+    if has_flag(args, "--config"):  # that file may give a name, and would lose to ours
+        return intent.model, draft.stock.commit, args
+    return path, None, (*args, _SERVED_NAME, intent.model)
 
 
 def _meeting_address(draft: Draft, head: Node, network: Network) -> str:

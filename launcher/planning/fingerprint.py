@@ -2,38 +2,37 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 
-from launcher.config.cluster import Node
 from launcher.engines.engine import Sizes
 from launcher.node.record import Slot
 from launcher.planning.intent import Intent, Process
-from launcher.planning.secrets import (
-    looks_secret,
-)
-from launcher.planning.survey import Survey
+from launcher.planning.secrets import looks_secret
+from launcher.planning.staging.images import PinnedImage
+from launcher.planning.staging.models import Stock
 
 
 def group_fingerprint(
     intent: Intent,
-    survey: Survey,
+    images: Mapping[str, PinnedImage],
+    stock: Stock | None,
     slot: Slot,
-    nodes: Sequence[Node],
+    nodes: int,
     process: Process,
     sizes: Sizes | None,
 ) -> str:
     """What a group is, whatever it is called and wherever it runs."""
-    parts: list[object] = [slot[0], intent.engine.name]
-    processes = [(process, nodes[0])]
+    parts: list[object] = [slot[0], intent.engine.name, intent.files.digest]
+    processes = [process]
     if sizes:
         pool = next(pool for pool in intent.pools if pool.role == slot[0])
-        processes += [(pool.workers, node) for node in nodes[1:2]]
+        processes += [pool.workers] * (nodes > 1)
         keys = {"entrypoint", "mounts", "docker_args", "resources"}
-        parts += [intent.model, intent.revision, intent.backend or "mp", len(nodes)]
+        version = (stock.commit or stock.sample) if stock else intent.revision
+        parts += [intent.model, version, intent.backend or "mp", nodes]
         parts += [asdict(sizes), intent.recipe.model_dump(mode="json", include=keys)]
-    for each, node in processes:
-        image = survey.facts[node.name].images.get(each.image)
+    for each in processes:
         env = {name: value for name, value in each.env.items() if not looks_secret(name)}
-        parts += [image.content if image else each.image, each.args, env]
+        parts += [images[each.image].content or each.image, each.args, env]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -38,9 +38,8 @@ def plan_hooks(
         commands: dict[str, tuple[Node, Command]] = {}
         for each in containers:
             if hook.on in ("all", "workers" if each.spec.record.rank else "head"):
-                commands.setdefault(
-                    each.node.name, (each.node, _command(hook, ".", each.variables))
-                )
+                variables = {**each.variables, "LAUNCHER_RECIPE_DIR": each.recipe_dir}
+                commands.setdefault(each.node.name, (each.node, _command(hook, ".", variables)))
         runs.append(HookRun(hook, list(commands.values())))
     return runs
 

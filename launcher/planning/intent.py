@@ -1,10 +1,14 @@
 """What a recipe asks for, worked out as far as it can be without a cluster."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
 
+from launcher.config.folder import RecipeFolder, read_folder
 from launcher.config.loaded import LoadedRecipe
+from launcher.config.lock import Lock, LockedModel, read_lock
 from launcher.config.recipe import Overrides, Recipe
 from launcher.engines.catalog import ENGINES
 from launcher.engines.engine import Engine, Role, Sizes
@@ -13,9 +17,14 @@ from launcher.engines.routers import ROUTERS
 from launcher.errors import BadInput, Finding, error, errors_in, warning
 from launcher.node.probe import Interest, is_local_model
 from launcher.planning.adoption import KeyPath, Layer, Settings
+from launcher.planning.router_rules import check_router
+from launcher.planning.staging.image_names import build_inputs, built_name, known_names
 
 _SIZE_KEYS = ("tensor_parallel_size", "data_parallel_size", "pipeline_parallel_size")
 _DEPLOYMENT_KEYS = ("model", "revision", "host", "port", "distributed_backend")
+_HUB_ID = re.compile(r"[\w.-]+(/[\w.-]+)?(?<!\.gguf)")
+# With one of these, a recipe has the engine look for its model elsewhere than in our cache.
+_OWN_CACHE = {"HF_HOME", "HF_HUB_CACHE", "VLLM_USE_MODELSCOPE", "SGLANG_USE_MODELSCOPE"}
 
 _OWN_DOCKER_OPTIONS = {
     ("--rm", "--restart", "--name", "--detach", "-d"): "remove it",
@@ -62,6 +71,9 @@ class Intent:
     pools: tuple[Pool, ...]
     router: Process | None
     findings: tuple[Finding, ...]
+    files: RecipeFolder = field(default_factory=RecipeFolder)
+    builds: Mapping[str, str] = field(default_factory=dict)  # each built image's BASE_IMAGE
+    lock: Lock | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -72,12 +84,46 @@ class Intent:
         engines = [process for pool in self.pools for process in (pool.head, pool.workers)]
         return [*engines, self.router] if self.router else engines
 
+    @cached_property
+    def model_source(self) -> Literal["hub", "path"] | None:
+        """None for a model that the engine must find for itself."""
+        model, head = self.model or "", self.pools[0].head
+        if is_local_model(model):
+            moved = (mount.target for mount in self.recipe.mounts if mount.target != mount.source)
+            return None if any(f"{model}/".startswith(f"{t}/") for t in moved) else "path"
+        elsewhere = _OWN_CACHE & head.env.keys() or has_flag(head.args, "--download-dir")
+        return "hub" if _HUB_ID.fullmatch(model) and not elsewhere else None
+
+    @property
+    def locked_model(self) -> LockedModel | None:
+        return self.lock.model(self.model, self.revision) if self.lock else None
+
+    @property
+    def pinned_commit(self) -> str | None:
+        if self.locked_model:
+            return self.locked_model.commit
+        return self.revision if re.fullmatch(r"[0-9a-f]{40}", self.revision or "") else None
+
+    @property
+    def published_images(self) -> list[str]:
+        """Those that are run as they are, and those that the Dockerfile starts from."""
+        run = [process.image for process in self.processes if process.image not in self.builds]
+        inputs = (each for base in self.builds.values() for each in build_inputs(self.files, base))
+        return list(dict.fromkeys([*run, *inputs]))
+
     @property
     def interest(self) -> Interest:
-        images = tuple(dict.fromkeys(process.image for process in self.processes))
+        names = (name for image in self.published_images for name in known_names(image, self.lock))
         paths = [mount.source for mount in self.recipe.mounts]
-        paths += [self.model] if self.model and is_local_model(self.model) else []
-        return Interest(images, self.model, self.revision, tuple(paths))
+        paths += [self.model] if self.model and self.model_source == "path" else []
+        return Interest(
+            (*self.builds, *names),
+            self.model,
+            self.pinned_commit or self.revision,
+            tuple(paths),
+            self.files.digest,
+            tuple(file.name for file in self.locked_model.files) if self.locked_model else (),
+        )
 
 
 def read_intent(loaded: LoadedRecipe, name: str | None = None) -> Intent:
@@ -118,9 +164,11 @@ def read_intent(loaded: LoadedRecipe, name: str | None = None) -> Intent:
         )
     for pool in pools:
         findings += _check_layout(pool, loaded, engine)
+    routed = sum(pool.replicas for pool in pools) > 1
+    findings += check_router(loaded, routed=routed)
     if errors_in(findings):
         raise BadInput(*dict.fromkeys(findings))
-    return Intent(
+    intent = Intent(
         name,
         loaded,
         engine,
@@ -130,8 +178,27 @@ def read_intent(loaded: LoadedRecipe, name: str | None = None) -> Intent:
         top.values.get("host"),
         top.values.get("port", 0),
         pools,
-        _router(recipe) if sum(pool.replicas for pool in pools) > 1 else None,
+        _router(recipe) if routed else None,
         tuple(dict.fromkeys(findings)),
+        read_folder(loaded),
+        lock=read_lock(loaded.path),
+    )
+    return intent if intent.files.dockerfile is None else _with_built_images(intent)
+
+
+def _with_built_images(intent: Intent) -> Intent:
+    """A router runs a built image only if it shares the engines' own."""
+    bases = (process.image for pool in intent.pools for process in (pool.head, pool.workers))
+    names = {base: built_name(intent.files, base) for base in bases}
+
+    def built(process: Process) -> Process:
+        return replace(process, image=names.get(process.image, process.image))
+
+    return replace(
+        intent,
+        pools=tuple(replace(p, head=built(p.head), workers=built(p.workers)) for p in intent.pools),
+        router=intent.router and built(intent.router),
+        builds={name: base for base, name in names.items()},
     )
 
 

@@ -9,6 +9,7 @@ from launcher.errors import Finding
 from launcher.node.docker import ContainerSpec
 from launcher.node.facts import RdmaPort
 from launcher.node.record import Record, Slot
+from launcher.planning.deployments import combined_fingerprint
 from launcher.planning.network import Link
 
 
@@ -19,6 +20,7 @@ class Container:
     link: Link
     rails: tuple[RdmaPort, ...]
     variables: Mapping[str, str]  # the LAUNCHER_* names, for templates and hooks
+    recipe_dir: str = ""  # where hooks find the recipe's files, on the node itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,12 @@ class Plan:
     cluster: str
     groups: tuple[Group, ...]  # the one behind the URL comes last
     findings: tuple[Finding, ...]
+    model_path: str | None = None  # of the snapshot that is loaded, in the engines' containers
+
+    @property
+    def fingerprint(self) -> str:
+        """What `status` will show, once some node has the images and the model."""
+        return combined_fingerprint(group.record.fingerprint for group in self.groups)
 
     @property
     def containers(self) -> list[Container]:

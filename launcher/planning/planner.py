@@ -1,17 +1,19 @@
 """Files and node facts in, a Plan out."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from launcher.planning.draft import ROUTER, Draft
 from launcher.planning.engine_group import engine_group
 from launcher.planning.intent import Intent
 from launcher.planning.placement import Placement, place
-from launcher.planning.plan import Plan
+from launcher.planning.plan import Group, Plan
 from launcher.planning.ports import Demand, assign_ports
-from launcher.planning.router_group import router_group
-from launcher.planning.secrets import (
-    Secrets,
-)
+from launcher.planning.router_group import place_router, router_group
+from launcher.planning.runtime import recipe_folder
+from launcher.planning.secrets import Secrets
+from launcher.planning.staging.images import pin_images
+from launcher.planning.staging.models import model_path, take_stock
 from launcher.planning.survey import Survey
 
 
@@ -21,17 +23,31 @@ def make_plan(
     """`launch` tells this start's containers from earlier ones; `only` limits the nodes."""
     placements = place(intent, survey, only)
     demands = [_demand(placement, intent) for placement in placements]
-    router_node = placements[0].nodes[0]
+    router_node = place_router(intent, survey, placements, only)
     if intent.router:
         demands.append(Demand(ROUTER, False, [router_node.name], [router_node.name], 1))
     ports = assign_ports(demands, intent, survey)
 
-    draft = Draft(intent, secrets, survey, launch, ports)
+    loaders = [node.name for placement in placements for node in placement.nodes]
+    images = pin_images(intent, survey, [*loaders, router_node.name] if intent.router else loaders)
+    stock = take_stock(intent, survey, loaders)
+    draft = Draft(intent, secrets, survey, launch, ports, images, stock)
     groups = [engine_group(draft, placement) for placement in placements]
     if intent.router:
         groups.append(router_group(draft, intent.router, router_node, groups))
+    groups = [_with_recipe_dir(group, draft) for group in groups]
     findings = tuple(dict.fromkeys(draft.findings))
-    return Plan(intent.name, survey.cluster.name, tuple(groups), findings)
+    return Plan(
+        intent.name, survey.cluster.name, tuple(groups), findings, model_path(intent, stock)
+    )
+
+
+def _with_recipe_dir(group: Group, draft: Draft) -> Group:
+    facts, digest = draft.survey.facts, draft.intent.files.digest
+    placed = (
+        replace(c, recipe_dir=recipe_folder(facts[c.node.name], digest)) for c in group.containers
+    )
+    return replace(group, containers=tuple(placed))
 
 
 def _demand(placement: Placement, intent: Intent) -> Demand:

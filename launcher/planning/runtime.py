@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from launcher.config.recipe import Recipe
 from launcher.engines.engine import TLS_CERT_FILE, TLS_KEY_FILE
 from launcher.node.facts import Image, NodeFacts
-from launcher.node.probe import is_local_model
 from launcher.node.record import Record
 from launcher.planning.secrets import TLS_CERT, TLS_KEY
+from launcher.planning.staging.links import link_mounts
 
 # The same paths on every node, since under Ray the head tells the workers where the model is.
 HOME = "/launcher/home"
@@ -28,6 +28,12 @@ WRITE_TLS_FILES = (
     TLS_KEY_FILE,
 )
 
+# Compilers cache under HOME, which outlives the container. Inductor alone would use /tmp.
+_CACHES = {
+    "HF_HOME": HF_HOME,
+    "HF_HUB_CACHE": HF_HUB_CACHE,
+    "TORCHINDUCTOR_CACHE_DIR": f"{HOME}/.cache/torchinductor",
+}
 _PROGRAM = re.compile(r"vllm|vllm-router|sglang|smg|sgl-router|sgl-model-gateway|python[\d.]*")
 _SHELLS = ("sh", "bash", "dash", "zsh")
 _RDMA_LIMITS = ("memlock=-1", "stack=67108864", "nofile=131072")
@@ -70,6 +76,23 @@ def bind(source: str, target: str, *, read_only: bool = False) -> tuple[str, str
     return "--mount", ",".join(quoted)
 
 
+def recipe_folder(facts: NodeFacts, digest: str) -> str:
+    return f"{facts.state_dir}/recipes/{digest}"
+
+
+def hub_mounts(facts: NodeFacts) -> list[str]:
+    mounts = {HF_HUB_CACHE: facts.cache.hub, **link_mounts(HF_HUB_CACHE, facts.model_links)}
+    return [word for target, source in mounts.items() for word in bind(source, target)]
+
+
+def path_mounts(path: str, facts: NodeFacts, *, read_only: bool = True) -> list[str]:
+    """A model at its own path, with what its links lead to."""
+    is_file = facts.model is not None and facts.model.folder != path
+    linked = link_mounts(path, () if is_file else facts.model_links)
+    binds = (bind(source, target, read_only=True) for target, source in linked.items())
+    return [*bind(path, path, read_only=read_only), *(word for each in binds for word in each)]
+
+
 def basic_runtime(facts: NodeFacts) -> Runtime:
     """Runs as the SSH user, so that whatever it writes to the node stays theirs."""
     account, home = facts.account, f"{facts.state_dir}/home"
@@ -85,7 +108,7 @@ def basic_runtime(facts: NodeFacts) -> Runtime:
 
 
 def engine_runtime(
-    recipe: Recipe, model: str | None, facts: NodeFacts, gpus: Sequence[int], *, rdma: bool
+    recipe: Recipe, model_path: str | None, facts: NodeFacts, gpus: Sequence[int], *, rdma: bool
 ) -> Runtime:
     basic, cache, resources = basic_runtime(facts), facts.cache, recipe.resources
     options = [*basic.options]
@@ -97,14 +120,18 @@ def engine_runtime(
         options += ["--device", "/dev/infiniband", "--cap-add", "IPC_LOCK"]
     if facts.docker.can_raise_limits:
         options += (word for limit in _RDMA_LIMITS for word in ("--ulimit", limit))
-    options += [*bind(cache.home, HF_HOME), *bind(cache.hub, HF_HUB_CACHE)]
-    if model and is_local_model(model):
-        options += bind(facts.resolve(model), facts.resolve(model), read_only=True)
+    options += bind(cache.home, HF_HOME)
+    if model_path:
+        options += bind(cache.hub, HF_HUB_CACHE)
+        if all(facts.resolve(mount.target) != model_path for mount in recipe.mounts):
+            options += path_mounts(model_path, facts)
+    else:
+        options += hub_mounts(facts)
     for mount in recipe.mounts:
         source, target = facts.resolve(mount.source), facts.resolve(mount.target)
         options += bind(source, target, read_only=mount.read_only)
     return Runtime(
         (*options, *recipe.docker_args),
-        {**basic.env, "HF_HOME": HF_HOME, "HF_HUB_CACHE": HF_HUB_CACHE},
+        {**basic.env, **_CACHES},
         (*basic.folders, cache.home, cache.hub),
     )

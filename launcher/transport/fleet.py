@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import getpass
+import logging
 import os
 import resource
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-
-import structlog
 
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure
@@ -26,7 +25,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Endpoint", "Fleet", "Stream"]
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 
 _END_WAIT = 2
 
@@ -106,13 +105,13 @@ class Fleet:
             if timer:
                 timer.cancel()
             await self._end(node, process)
-            log.debug(
-                "command",
-                node=node.name,
-                text=command.shell_text()[:200],
-                exit_code=process.exit_code,
-                seconds=round(time.monotonic() - began, 3),
-            )
+            details = {
+                "node": node.name,
+                "text": command.shell_text()[:200],
+                "exit_code": process.exit_code,
+                "seconds": round(time.monotonic() - began, 3),
+            }
+            log.debug("command", extra=details)
 
     async def _end(self, node: Node, process: Process) -> None:
         stubborn = process.outlives_tether

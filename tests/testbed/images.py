@@ -142,6 +142,7 @@ def _standin():
         "usr/local/bin/wrapper": WRAPPER,
         f"{SITE_PACKAGES}/sglang/__init__.py": "",
         f"{SITE_PACKAGES}/sglang/launch_server.py": start.format("sglang"),
+        f"{SITE_PACKAGES}/sglang/bench_serving.py": "from standin.load import sglang\nsglang()\n",
         f"{SITE_PACKAGES}/vllm/__init__.py": "",
     }
 

@@ -28,8 +28,8 @@ class Operator:
         self.public_key = (self._dir / "key.pub").read_text()
         accounts = Path("/etc/passwd").read_text().splitlines(keepends=True)
         others = "".join(line for line in accounts if not line.startswith("root:"))
-        write(self._dir / "passwd", f"root:x:0:0::{self.home}:/bin/bash\n{others}")
-        write(self._dir / "hosts", f"127.0.0.1 localhost {os.uname().nodename}\n")
+        write(self._dir / "etc/passwd", f"root:x:0:0::{self.home}:/bin/bash\n{others}")
+        write(self._dir / "etc/hosts", f"127.0.0.1 localhost {os.uname().nodename}\n")
         _, self.pid = sandbox.spawn(
             "unshare", "--net", "--mount", "sh", SCRIPTS / "operator", self._dir, self.address
         )
@@ -44,6 +44,7 @@ class Operator:
             "HOME": self.home,
             "USER": "root",
             "LANG": "C.UTF-8",
+            "HF_ENDPOINT": f"http://{self.address}:9",  # a closed port: no test asks the real hub
         }
         if on:
             client = on.dir / "client/docker"

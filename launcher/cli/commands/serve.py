@@ -33,29 +33,43 @@ def serve(
         bool, typer.Option("--follow", help="Show the logs while it starts, and afterwards.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Start despite failed checks.")] = False,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Never download or pull: only copy between nodes.")
+    ] = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the commands, and change nothing.")
     ] = False,
     no_probe: Annotated[
         bool, typer.Option("--no-probe", help="With --dry-run: connect to nothing.")
     ] = False,
+    print_recipe: Annotated[
+        bool,
+        typer.Option("--print-recipe", help="Print the recipe that would be used; start nothing."),
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Start a recipe, and print its URL once it has produced a token.
+
+    RECIPE may also be a Hugging Face id, which gets the smallest layout that fits.
 
     Example: launcher serve qwen3-0.6b --set port=8080 -- --max-model-len 8192
     """
     from launcher.cli import serving
     from launcher.cli.running import bad_usage, run
-    from launcher.config.load import load_recipe
     from launcher.operations.credentials import load_secrets
+    from launcher.operations.model_recipe import Wish
     from launcher.operations.preparation import Request
     from launcher.planning.intent import read_intent
 
     async def work(context: "Context", terminal: "Terminal") -> int | None:
         if no_probe and not dry_run:
             raise bad_usage("--no-probe only goes with --dry-run", "add --dry-run")
-        loaded = load_recipe(recipe, context.inventory, settings or (), engine_args or ())
+        changes = [*(settings or ()), *["offline=true"] * offline]
+        wish = Wish(recipe, changes, engine_args or (), name, cluster, node or ())
+        loaded = await serving.recipe_to_serve(context, wish, probe=not no_probe)
+        if print_recipe:
+            serving.show_recipe(terminal, loaded)
+            return None
         intent = read_intent(loaded, name)
         request = Request(
             intent,
@@ -66,6 +80,7 @@ def serve(
             wait=not no_wait,
             patience=timeout,
             show_logs=follow,
+            settings=changes,
         )
         if dry_run:
             return await serving.show_dry_run(context, terminal, request, probe=not no_probe)

@@ -61,6 +61,8 @@ def plan_as_script(rehearsal: Rehearsal, ssh: Mapping[str, Sequence[str]]) -> st
     containers = rehearsal.plan.containers
     secrets = [secret for container in containers for secret in container.spec.secrets.values()]
     blocks = [_PASS_SECRET, *{each.setup for each in secrets if each.setup}] if secrets else []
+    if rehearsal.sync:
+        blocks.append(f"# What the nodes lack\n{shlex.join(rehearsal.sync)} </dev/null >&2")
     for run in rehearsal.hooks:
         blocks += (block(node, "hook", [hook.shell_text()], {}) for node, hook in run.commands)
     for container in containers:

@@ -1,5 +1,5 @@
 # Prints a node's facts in sections. Changes nothing, and survives whatever is missing.
-# Arguments: CACHE MODEL REVISION IMAGE... -- PATH...
+# Arguments: CACHE MODEL REVISION HASHED FOLDER IMAGE... -- PATH...
 section() { printf '\n@@%s\n' "$1"; }
 at_home() { case $1 in "~" | "~/"*) path=$HOME${1#"~"} ;; *) path=$1 ;; esac; }
 existing() { while [ ! -e "$path" ] && [ -n "$path" ]; do path=${path%/*}; done; path=${path:-/}; }
@@ -9,8 +9,8 @@ exec 2>/dev/null
 
 at_home "$1"; cache=$path
 at_home "$2"; model=$path
-revision=$3
-shift 3
+revision=$3 hashed=$4 folder=$5
+shift 5
 
 section account; id; printf '%s\n' "$HOME"
 section ssh; echo "$SSH_CONNECTION"
@@ -42,8 +42,9 @@ path=$cache/hub; existing; cache_disk=$path
 [ -w "$cache_disk" ] && echo writable-cache
 
 section cache; resolved "$cache"; resolved "$cache/hub"
+path=$HOME/.cache/launcher; existing; state_disk=$path
 path=/var/lib/docker; existing
-section disks; df -PkT "$HOME" "$cache_disk" "$path"
+section disks; df -PkT "$state_disk" "$cache_disk" "$path"
 
 section gpus
 if command -v nvidia-smi >/dev/null; then
@@ -61,16 +62,12 @@ shift
 section missing
 for given; do at_home "$given"; [ -e "$path" ] || printf '%s\n' "$given"; done
 
-case $model in
-  "" | /*) folder=$model ;;
-  *)
-    repository=$cache/hub/$model
-    read -r commit <"$repository/refs/$revision"
-    folder=$repository/snapshots/${commit:-$revision}
-    ;;
-esac
-if [ -n "$folder" ] && cd "$folder"; then
-  section model; printf '%s\n' "$folder"; stat -L -c '%s %n' -- *
-  section config; head -c 1000000 config.json
+section recipe-folder
+if [ -n "$folder" ]; then
+  for path in "$HOME/.cache/launcher" "/var/tmp/launcher-$(id -u)"; do
+    [ -O "$path/recipes/$folder" ] && printf '%s\n' "$path"
+  done
 fi
+
+report_model "$cache/hub" "$model" "$revision" "$hashed"
 section end

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import logging
 import random
 import time
 from collections.abc import Callable, Coroutine
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import asyncssh
-import structlog
 from asyncssh import SSHClientConnection, SSHKey
 
 from launcher.errors import Finding, NodeUnreachable
@@ -21,7 +21,7 @@ from launcher.transport.ssh.identities import Keyring, Login
 from launcher.transport.ssh.proxy import Proxy
 from launcher.transport.ssh_config import Target
 
-log = structlog.get_logger()
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _HANDSHAKES_AT_ONCE = 64
@@ -75,7 +75,7 @@ class Dialer:
             try:
                 connection = await self._in_turn(attempt, tunnel)
             except _FAILURES as cause:
-                log.debug("connection failed", host=target.alias, cause=repr(cause))
+                log.debug("connection failed", extra={"host": target.alias, "cause": repr(cause)})
                 refused_key = isinstance(cause, asyncssh.HostKeyNotVerifiable)
                 if refused_key and check.try_another(str(cause)):
                     continue
@@ -86,7 +86,8 @@ class Dialer:
                     continue
                 raise NodeUnreachable(check.refusal or attempt.explain(cause)) from None
             check.remember()
-            log.debug("connected", host=target.alias, seconds=round(time.monotonic() - began, 3))
+            seconds = round(time.monotonic() - began, 3)
+            log.debug("connected", extra={"host": target.alias, "seconds": seconds})
             return connection
 
     async def close(self) -> None:

@@ -1,0 +1,49 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from launcher.cli.options import ClusterOption, JsonOption, NodeOption, RecipeArgument, SetOption
+
+if TYPE_CHECKING:
+    from launcher.cli.terminal import Terminal
+    from launcher.operations.context import Context
+
+
+def sync(
+    invocation: typer.Context,
+    recipe: RecipeArgument,
+    cluster: ClusterOption = None,
+    node: NodeOption = None,
+    settings: SetOption = None,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Only copy: never download or pull.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Bring a recipe's image, weights and files to every node, and verify them.
+
+    Example: launcher sync qwen3-0.6b --node n0 --node n1
+    """
+    from launcher.cli.running import run
+    from launcher.cli.views.staging import synced_as_json, synced_as_text
+    from launcher.config.load import load_recipe, names_a_model
+    from launcher.operations import sync as operation
+    from launcher.operations.model_recipe import Wish
+    from launcher.planning.intent import read_intent
+
+    async def work(context: "Context", terminal: "Terminal") -> int:
+        changes = [*(settings or ()), *["offline=true"] * offline]
+        if names_a_model(recipe):
+            intent = Wish(recipe, changes).intent()
+        else:
+            intent = read_intent(load_recipe(recipe, context.inventory, changes))
+        synced = await operation.sync(context, intent, cluster, node or ())
+        terminal.report(synced.left_out)
+        if as_json:
+            findings = terminal.findings_as_json()
+            terminal.json({**synced_as_json(intent, synced), "findings": findings})
+        else:
+            terminal.result(synced_as_text(intent, synced))
+        return int(bool(synced.left_out))
+
+    run(invocation, as_json, work)

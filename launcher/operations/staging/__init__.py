@@ -1,0 +1,1 @@
+"""Bringing images, weights and a recipe's files to the nodes: once, and from nearby."""

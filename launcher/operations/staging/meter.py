@@ -1,0 +1,49 @@
+"""Bytes, rate and time left, told seldom enough for a log."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable
+
+from launcher.operations.context import Context
+from launcher.operations.events import Progress
+from launcher.operations.tasks import in_background
+from launcher.planning.staging.needs import amount
+
+_LONGEST_PAUSE = 10
+
+
+@contextlib.asynccontextmanager
+async def metered(
+    context: Context, subject: str, total: int, done: Callable[[], int], *, quiet: bool = False
+) -> AsyncIterator[None]:
+    """`quiet` work is mentioned only if it takes a while."""
+    began, told = time.monotonic(), not quiet
+
+    async def tell() -> None:
+        nonlocal told
+        while True:
+            await asyncio.sleep(min(1 + (time.monotonic() - began) / 5, _LONGEST_PAUSE))
+            told = True
+            context.emit(Progress(subject, _state(done(), total, time.monotonic() - began)))
+
+    if told:
+        context.emit(Progress(subject, f"0 B of {amount(total)}"))
+    outcome = "stopped"
+    try:
+        async with in_background(tell()):
+            yield
+        seconds = time.monotonic() - began
+        outcome = f"{amount(total)} in {seconds:.1f} s, {amount(total / seconds)}/s"
+    finally:
+        if told:
+            context.emit(Progress(subject, outcome, finished=True))
+
+
+def _state(done: int, total: int, seconds: float) -> str:
+    done = min(done, total)
+    state = f"{amount(done)} of {amount(total)}"
+    if not done:
+        return state
+    minutes, rest = divmod(round(seconds * (total - done) / done), 60)
+    return f"{state}, {amount(done / seconds)}/s, {minutes}:{rest:02} left"

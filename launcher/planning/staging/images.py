@@ -1,0 +1,78 @@
+"""Which content each image name stands for, and which nodes hold it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from launcher.node.facts import Image
+from launcher.planning.intent import Intent
+from launcher.planning.staging.image_names import alias, build_inputs, digest_of, repository
+from launcher.planning.survey import Survey
+
+
+@dataclass(frozen=True)
+class PinnedImage:
+    written: str  # in the recipe or its Dockerfile
+    name: str  # that containers are started from
+    origin: str | None  # what to pull; None if no registry can give this content
+    content: str | None  # None until some node has it
+    holders: Mapping[str, Image]  # nodes that have this content, under either name
+    lacking: frozenset[str]  # nodes that may be given it
+    base: str | None = None  # for an image that is built: BASE_IMAGE,
+    inputs: tuple["PinnedImage", ...] = ()  # and what it is built from
+
+
+def pin_images(intent: Intent, survey: Survey, nodes: Sequence[str]) -> dict[str, PinnedImage]:
+    """By the processes' names for them. `nodes` will run them, so their word counts first."""
+    order = list(dict.fromkeys((*nodes, *survey.facts)))
+
+    def held(*names: str) -> dict[str, Image]:
+        images = ((node, survey.facts[node].images) for node in order)
+        return {node: has[name] for node, has in images for name in names if name in has}
+
+    def published(written: str) -> PinnedImage:
+        locked = intent.lock.image(written) if intent.lock else None
+        digest = digest_of(written, intent.lock)
+        tagged, aliased = held(written), held(alias(written, digest)) if digest else {}
+        content = locked.content if locked else _first_content(tagged | aliased)
+        right = {node for node, image in tagged.items() if image.content == content}
+        # A tag that the launcher did not make is never moved.
+        contested = not right or bool(tagged.keys() & set(nodes) - right)
+        uncopiable = "@" in written and not right >= set(nodes)
+        probed = all(survey.facts[node].probed for node in nodes)
+        name = alias(written, digest) if digest and (contested or uncopiable) else written
+        if digest and not probed:
+            name = f"{repository(written)}@{digest}"
+        origin = f"{repository(written)}@{digest}" if digest else None if locked else written
+        holders = {
+            n: i for has in (tagged, aliased) for n, i in has.items() if i.content == content
+        }
+        lacking = frozenset(order) - held(name).keys()
+        return PinnedImage(written, name, origin, content, holders, lacking)
+
+    def built(name: str, base: str) -> PinnedImage:
+        inputs = {each: published(each) for each in build_inputs(intent.files, base)}
+        contents = [each.content for each in inputs.values()]
+        current = {
+            node: image
+            for node, image in held(name).items()
+            if all(content in image.bases for content in contents if content)
+        }
+        content = _first_content(current)
+        holders = {node: image for node, image in current.items() if image.content == content}
+        lacking = frozenset(order) - holders.keys()
+        base = inputs[base].name if base in inputs else base
+        return PinnedImage(name, name, None, content, holders, lacking, base, (*inputs.values(),))
+
+    return {
+        name: built(name, intent.builds[name]) if name in intent.builds else published(name)
+        for name in dict.fromkeys(process.image for process in intent.processes)
+    }
+
+
+def fan_out(megabits: int | None) -> int:
+    """Docker takes in an image at some 2.5 Gbit/s, so a fast link can feed several at once."""
+    return min(max((megabits or 0) // 2500, 1), 8)
+
+
+def _first_content(images: Mapping[str, Image]) -> str | None:
+    return next((image.content for image in images.values()), None)

@@ -1,0 +1,85 @@
+"""Which of a model's files the engine loads, and whether those are all there."""
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+
+from launcher.engines.flags import flag_value, has_flag
+
+# Copied last, so that a copy that was cut short never looks whole.
+CONFIGS = frozenset({"config.json", "params.json"})
+
+_NEVER_LOADED = re.compile(
+    r"(.*/)?\..*|(onnx|openvino|coreml|original|metal|runs|logs|checkpoint-\d+|assets|figures)/.*"
+    r"|(.*/)?(training_args\.bin|optimizer\.pt|scheduler\.pt|rng_state.*|openvino_.*|LICENSE.*)"
+    r"|.*\.(md|pdf|png|jpe?g|gif|svg|webp|mp4|ipynb|h5|msgpack|ot|onnx|onnx_data|tflite|nemo)"
+    r"|.*\.(h5|msgpack)\.index\.json",
+    re.IGNORECASE,
+)
+# One model often comes in several formats. The first that it has is the one that is loaded.
+_FORMATS = {
+    "safetensors": re.compile(r"(?!consolidated).*\.safetensors(\.index\.json)?"),
+    "mistral": re.compile(r"consolidated.*\.safetensors(\.index\.json)?"),
+    "pt": re.compile(r"(pytorch_model|model|consolidated).*\.(bin|pt|pth)(\.index\.json)?"),
+    "gguf": re.compile(r".*\.gguf"),
+}
+_TOKENIZER = re.compile(r"(?!tokenizer_config).*(token|vocab|tekken).*(?<!_map\.json)|.*\.model")
+_BESIDE_TOKENIZER = re.compile(
+    r".*(config|token|template|params|merges|\.index).*\.(json|jinja|txt)"
+)
+
+
+def is_weights(name: str) -> bool:
+    return not name.endswith(".json") and _format_of(name) is not None
+
+
+def is_locked(name: str) -> bool:
+    """Configuration, tokenizer and index: small, and what people edit."""
+    patterns = (_TOKENIZER, _BESIDE_TOKENIZER, re.compile(r"merges\.txt"))
+    return not is_weights(name) and any(pattern.fullmatch(name) for pattern in patterns)
+
+
+def loaded_files(names: Iterable[str], args: Sequence[str]) -> list[str]:
+    kept = sorted(name for name in names if not _NEVER_LOADED.fullmatch(name))
+    asked = flag_value(args, "--load-format") or ""
+    if asked == "dummy":
+        return [name for name in kept if not _format_of(name)]
+    offered = {(_folder(name), _format_of(name)) for name in kept}
+
+    def chosen(folder: str) -> str | None:
+        return next((f for f in (asked, *_FORMATS) if (folder, f) in offered), None)
+
+    return [name for name in kept if _format_of(name) in (None, chosen(_folder(name)))]
+
+
+def missing_shards(
+    names: Collection[str], shards: Collection[str], args: Sequence[str]
+) -> list[str]:
+    """Those that the index names. An index that describes other weights than these is a leftover."""
+    listed = set(loaded_files({*names, *shards}, args)) & set(shards)
+    weights = {name for name in loaded_files(names, args) if is_weights(name) and "/" not in name}
+    formats = {_format_of(name) for name in listed}
+    leftover = not weights & listed and any(_format_of(name) in formats for name in weights)
+    return [] if leftover else sorted(listed - set(names))
+
+
+def missing_parts(names: Collection[str], args: Sequence[str]) -> list[str]:
+    """What every model on the hub has, in words."""
+    weights = [name for name in loaded_files(names, args) if is_weights(name) and "/" not in name]
+    has_index = any(name.endswith(".index.json") for name in names)
+    other_tokenizer = has_flag(args, "--tokenizer", "--tokenizer-path", "--skip-tokenizer-init")
+    present = {
+        "config.json": CONFIGS & set(names),
+        "the weights": weights or flag_value(args, "--load-format") == "dummy",
+        "the index": has_index or not any(re.search(r"-of-\d+\.(?!gguf)", n) for n in weights),
+        "the tokenizer": other_tokenizer or any(map(_TOKENIZER.fullmatch, names)),
+    }
+    return [part for part, there in present.items() if not there]
+
+
+def _format_of(name: str) -> str | None:
+    file = name.rpartition("/")[2]
+    return next((kind for kind, pattern in _FORMATS.items() if pattern.fullmatch(file)), None)
+
+
+def _folder(name: str) -> str:
+    return name.rpartition("/")[0]
