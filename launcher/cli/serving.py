@@ -27,6 +27,8 @@ from launcher.operations.rollout import shell_word
 from launcher.operations.serve import Served, serve
 from launcher.planning.intent import Intent
 
+_WRITTEN_KEY = "API_KEY"  # stands for a key in the recipe, which is not shown either
+
 
 async def recipe_to_serve(context: Context, wish: Wish, *, probe: bool) -> LoadedRecipe:
     if names_a_model(wish.reference):
@@ -97,16 +99,17 @@ async def _show_how_to_use(
     api = _api(request.intent, served, url)
     if api.task == "generate":
         terminal.say(f"\nlauncher chat {shell_word(served.status.name)}")
+    if api.key_variable == _WRITTEN_KEY:
+        terminal.say(f"\nfirst export {_WRITTEN_KEY}, with the key that the recipe holds")
     terminal.say(f"\n{curl_example(api)}\n\n{python_example(api)}")
 
 
 def _api(intent: Intent, served: Served, url: str) -> Api:
-    args, files, tls = intent.pools[0].head.args, getattr(served, "files", None), intent.recipe.tls
+    args, files, tls = intent.pools[0].head.args, served.files, intent.recipe.tls
     task = task_of(args, files.config if files else {}, files.sizes if files else ())
-    # A key that is written in the recipe is not shown either.
     literal_key = flag_value(args, "--api-key") or intent.recipe.env.get("VLLM_API_KEY")
     passed_on = "VLLM_API_KEY" if "VLLM_API_KEY" in intent.recipe.secrets else None
-    key = "API_KEY" if literal_key else intent.recipe.api_key_env or passed_on
+    key = _WRITTEN_KEY if literal_key else intent.recipe.api_key_env or passed_on
     return Api(url, served.status.model, task, key, _trusted_file(tls) if tls else None)
 
 

@@ -74,7 +74,7 @@ def load_text(
 ) -> LoadedRecipe:
     """A recipe that has no file, and so no Dockerfile or lock file. Its paths start here."""
     document = parse_document(text, f"the recipe of {name}")
-    path, base = Path("/nonexistent", name, RECIPE_FILE), variants.select(document, "base")
+    path, base = Path("/nonexistent", f"{name}.toml"), variants.select(document, "base")
     return _load_each(path, document, base, settings, engine_args, folder=Path.cwd())[0]
 
 
@@ -136,7 +136,7 @@ def _load_variant(
 
     recipe = validate(Recipe, data, folder, locate, known)
     name = path.parent.name if path.name == RECIPE_FILE else path.stem
-    return LoadedRecipe(recipe, name, variant.name, path, path.parent, locate, data)
+    return LoadedRecipe(recipe, name, variant.name, path, folder, locate, data)
 
 
 def _find_recipe(reference: str, inventory: Inventory) -> tuple[Path, str]:

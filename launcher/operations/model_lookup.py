@@ -54,15 +54,15 @@ def on_the_hub(model: str, revision: str | None) -> ModelFiles | None:
             config = hf_hub_download(model, "config.json", revision=listed.sha, cache_dir=cache)
             return ModelFiles("", sizes, _config(config))
     except errors.GatedRepoError:
-        fix = f"accept its terms at https://huggingface.co/{model}, and export HF_TOKEN"
-        raise BadInput(error("gated-model", f"{model} is gated", fix)) from None
+        fix = "accept its terms on its page on the hub, and export HF_TOKEN"
+        raise BadInput(error("model-gated", f"{model} is gated", fix)) from None
     except errors.RevisionNotFoundError:
         message = f"{model} has no revision {revision}"
-        raise BadInput(error("unknown-model", message, "give a branch, tag or commit")) from None
+        raise BadInput(error("revision-unknown", message, "give a branch, tag or commit")) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         message = f"{model} is neither a path here nor a model that Hugging Face shows you"
         fix = "check its spelling; for a private model, export HF_TOKEN"
-        raise BadInput(error("unknown-model", message, fix)) from None
+        raise BadInput(error("model-unknown", message, fix)) from None
     except Exception:  # each major version of the library has another HTTP client's errors
         return None
 

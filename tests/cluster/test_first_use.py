@@ -53,7 +53,7 @@ def test_an_id_gets_the_smallest_layout_and_examples_that_work(testbed):
 
 
 def test_the_examples_for_an_embedding_model_work(testbed):
-    testbed[0].add_model("org/embedder", config={"architectures": ["BertModel"]})
+    models.put(testbed.operator.hub_dir, "org/embedder", config={"architectures": ["BertModel"]})
     served = testbed.launcher("serve", "org/embedder", *IMAGE, check=True)
     answer, printed = paste_examples(testbed, served)
     assert len(json.loads(printed)) == min(4, len(answer["data"][0]["embedding"])) > 0

@@ -135,6 +135,6 @@ def test_the_hubs_answers(tmp_path):
     assert done.stdout.splitlines() == [
         "(2, 7, {'num_attention_heads': 4})",
         "(2, 26, {'num_attention_heads': 4})",  # the length of what this hub sends
-        *("gated-model", "unknown-model", "None"),
+        *("model-gated", "model-unknown", "None"),
     ]
     assert not list(tmp_path.rglob("models--*"))
