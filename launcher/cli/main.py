@@ -1,5 +1,7 @@
 """The `launcher` command."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -8,7 +10,24 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.commands import chat, execute, logs, recipes, serve, status, stop
+from launcher.cli.commands import (
+    bench,
+    chat,
+    compare,
+    doctor,
+    execute,
+    import_recipe,
+    init,
+    lock,
+    logs,
+    recipes,
+    schema,
+    serve,
+    status,
+    stop,
+    sync,
+    watch,
+)
 from launcher.cli.options import Globals
 
 app = typer.Typer(
@@ -18,14 +37,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
+app.command("init")(init.init)
+app.command("doctor")(doctor.doctor)
 app.command("serve")(serve.serve)
 app.command("status")(status.status)
 app.command("logs")(logs.logs)
 app.command("chat")(chat.chat)
 app.command("stop")(stop.stop)
 app.command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)
+app.command("watch")(watch.watch)
+app.command("sync")(sync.sync)
+app.command("lock")(lock.lock)
+app.command("bench")(bench.bench)
+app.command("compare")(compare.compare)
+app.command("import")(import_recipe.import_recipe)
 app.command("recipes")(recipes.recipes)
 app.command("validate")(recipes.validate)
+app.command("schema")(schema.schema)
 
 
 def _print_version(asked: bool) -> None:
@@ -71,6 +99,9 @@ def with_globals_first(words: list[str]) -> list[str]:
 
 
 def main() -> None:
+    # Imports make many objects and no garbage: collecting during them, or at exit, is wasted time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
