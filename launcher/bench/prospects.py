@@ -13,7 +13,7 @@ from launcher.operations.choice import choose_cluster
 from launcher.operations.context import Context
 from launcher.operations.preparation import Request, look, plan_on
 from launcher.operations.survey import select_nodes
-from launcher.planning.deployments import Deployment, combined_fingerprint
+from launcher.planning.deployments import Deployment
 from launcher.planning.plan import Plan
 from launcher.planning.survey import Survey
 
@@ -39,7 +39,7 @@ class Prospect:
     @property
     def identity(self) -> Identity:
         records = [container.spec.record for container in self.plan.containers]
-        return Identity(_fingerprint(self.plan), self.plan.cluster, hardware(records, self.survey))
+        return Identity(self.plan.fingerprint, self.plan.cluster, hardware(records, self.survey))
 
 
 @dataclass
@@ -130,15 +130,11 @@ def _already_running(request: Request, survey: Survey) -> Prospect | None:
                 plan = plan_on(renamed(request, name), survey)
                 planned = {node.name for node in plan.nodes}
                 nodes = {c.record.node for c in deployment.containers if c.running}
-                if _fingerprint(plan) == deployment.fingerprint and planned == nodes:
+                if plan.fingerprint == deployment.fingerprint and planned == nodes:
                     return Prospect(
                         replace(request, cluster=plan.cluster), survey, plan, deployment
                     )
     return None
-
-
-def _fingerprint(plan: Plan) -> str:
-    return combined_fingerprint(group.record.fingerprint for group in plan.groups)
 
 
 def _confined(prospect: Prospect, nodes: Collection[str]) -> Prospect:

@@ -3,6 +3,7 @@
 import csv
 import json
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,14 @@ SLOW = {"STANDIN_TOKEN_SECONDS": "0.05"}
 def rows(testbed, out="bench-results"):
     path = testbed.work / out / "results.jsonl"
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def clients_own(testbed, point):
+    """The stand-in client's result file, which may have no key that the real one lacks."""
+    own = json.loads((testbed.work / "bench-results" / point["client_file"]).read_text())
+    real = Path(__file__).parents[1] / f"unit/captured/{point['engine']}-bench.json"
+    assert own.keys() <= json.loads(real.read_text()).keys()
+    return own
 
 
 def deployments(testbed):
@@ -61,7 +70,7 @@ def test_a_sweep_outlives_a_failing_variant_and_reports_the_best_point(testbed):
     assert [(p["gpus"], p["layout"], "watts" in p) for p in wide] == [
         (4, "TP 4 on 2 nodes", False)
     ] * 2
-    own = json.loads((out / wide[0]["client_file"]).read_text())
+    own = clients_own(testbed, wide[0])
     assert wide[0]["tokens_per_s_per_gpu"] == own["output_throughput"] / 4
     assert wide[0]["tokens_per_s_per_user"] == 1000 / own["median_tpot_ms"]
     with (out / "results.csv").open() as file:
@@ -141,6 +150,7 @@ def test_sglang_is_measured_until_a_worker_dies_and_its_key_stays_hidden(testbed
     assert process.wait(60) == 1
     point, failure = rows(testbed)
     assert (point["engine"], point["output_tokens"]) == ("sglang", 4)
+    assert clients_own(testbed, point)["server_info"]["api_key"] == "[secret]"
     assert failure["findings"][0]["node"] == "n1"
     files = (path for path in (testbed.work / "bench-results").rglob("*") if path.is_file())
     assert not [path for path in files if "sesame-open" in path.read_text()]

@@ -39,7 +39,8 @@ def sglang():
     args = _parse(sys.argv[1:], "warmup-requests output-file random-range-ratio", "")
     context = ssl.create_default_context()
     result, _ = _run(args, context, 1, "total_throughput", "e2e_latency")
-    server_info = json.load(_send(args, context, "/server_info"))
+    response = _send(args, context, "/server_info")
+    server_info = json.load(response) if response.status == 200 else None
     with open(args.output_file, "a") as file:
         file.write(json.dumps(result | {"server_info": server_info}) + "\n")
 
