@@ -88,7 +88,7 @@ def _walk(folder: Path, root: Path, left_out: set[Path], above: tuple[Path, ...]
             raise BadInput(
                 error(
                     "folder-link",
-                    f"the link {path.name} leads to {real}, which is no file of the recipe's folder",
+                    f"the link {path.name} leads to {real}, which is no file of this folder",
                     "put the file itself there, or use mounts",
                     where=str(path),
                 )

@@ -21,10 +21,9 @@ def read_refs(sections: Sections) -> dict[str, str]:
 
 
 def read_links(sections: Sections) -> Iterator[SymbolicLink]:
-    links, targets = sections.get("links", []), sections.get("link-targets", [])
-    if len(links) == len(targets):
-        for line, real in zip(links, targets, strict=True):
-            path, _, text = line.partition("\t")
+    columns = [sections.get(name, []) for name in ("links", "link-texts", "link-targets")]
+    if len(set(map(len, columns))) == 1:  # else the folder changed meanwhile
+        for path, text, real in zip(*columns, strict=True):
             yield SymbolicLink(path.removeprefix("./"), text, real)
 
 

@@ -72,8 +72,8 @@ def inspect(image: str) -> Command:
 
 def build(name: str, folder: str, base: str, bases: str, *, offline: bool) -> Command:
     options = ("--network", "none" if offline else "host", "--force-rm", "--tag", name)
-    options += ("--build-arg", f"BASE_IMAGE={base}", "--label", f"{BASES_LABEL}={bases}")
-    return script('exec docker build "$@" 2>&1', *options, folder, timeout=None)
+    inputs = ("--build-arg", f"BASE_IMAGE={base}", "--label", f"{BASES_LABEL}={bases}")
+    return script('exec docker build "$@" 2>&1', *options, *inputs, folder, timeout=None)
 
 
 def docker_space() -> Command:

@@ -27,7 +27,7 @@ async def lock(
     *,
     keep_others: bool,
 ) -> tuple[Path, Lock]:
-    """Pins what the nodes have now. Only what none has is fetched, to one node, less the weights."""
+    """Pins what the nodes have now. What none has is fetched to one, less the weights."""
     old = (keep_others and variants[0].lock) or Lock()
     images = {image.name: image for image in old.images}
     models = {(model.name, model.revision): model for model in old.models}

@@ -194,7 +194,9 @@ ROUTERS = Image(
         files("kv", {f"{SITE_PACKAGES}/{name}/__init__.py": "" for name in ("nixl", "mooncake")}),
     ),
 )
-HUB = Image({"standin-hub:latest": [VLLM_SERVE]}, lambda: _standin_with(layers.hub_client()))
+HUB = Image(
+    {"standin-hub:latest": [VLLM_SERVE]}, lambda: [_small_root(), layers.hub_client(), _standin()]
+)
 VLLM = (
     PublishedImage(reference)
     if (reference := os.environ.get("TESTBED_VLLM_IMAGE"))

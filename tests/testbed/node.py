@@ -58,6 +58,7 @@ class Node(Machine):
         self._operator = operator
         self._key = sandbox.dir / f"{self.name}.key"
         self._altered = False
+        self._mounts = {}
         check("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "", "-f", self._key)
         self.host_key = self._key.with_suffix(".key.pub").read_text().strip()
 
@@ -111,6 +112,12 @@ class Node(Machine):
         self.stop_docker()
         self.link_images(image.store() for image in wanted)
         self.start_docker()
+
+    def mount(self, outer, inner):
+        """Reboot with a directory of this machine's at `inner`, as if it were a network mount."""
+        self._altered = True
+        self._mounts[inner] = outer
+        self.reboot()
 
     def set_gpus(self, gpus):
         """A count, or a `Gpu` for each."""
@@ -180,6 +187,7 @@ class Node(Machine):
     def install(self):
         """Start from a fresh disk."""
         self.power_off()
+        self._mounts = {}
         self.make_disk()
         self._write_system()
         self._write_user_files()
@@ -190,7 +198,7 @@ class Node(Machine):
         self._images = self._image_state()
 
     def boot(self):
-        mounts = {self.home: self.home_dir, "/usr/local/bin": self.dir / "bin"}
+        mounts = {self.home: self.home_dir, "/usr/local/bin": self.dir / "bin", **self._mounts}
         if self.spec.local:
             mounts[self._operator.home] = self._operator.home
         self.power_on(mounts)

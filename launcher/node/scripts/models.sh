@@ -35,7 +35,8 @@ sample_model() {
 }
 
 list_links() {
-  section links; find -L "$@" -xtype l ! -type l -printf '%p\t%l\n'
+  section links; find -L "$@" -xtype l ! -type l -print
+  section link-texts; find -L "$@" -xtype l ! -type l -exec readlink {} +
   section link-targets; find -L "$@" -xtype l ! -type l -exec realpath {} +
 }
 

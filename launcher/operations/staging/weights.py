@@ -108,7 +108,8 @@ class Delivery:
             return
         await self._expect(self._targets)  # which also takes over files of other commits
         await self._take_inventory(self._targets, self.edition.names)
-        manifest = {name: self._manifest[name] for name in self._unsourced}
+        unsourced = set(self._unsourced)
+        manifest = {name: entry for name, entry in self._manifest.items() if name in unsourced}
         names = (await self._expect([courier], manifest))[courier]
         total = sum(manifest[name].size for name in names)
 

@@ -3,9 +3,11 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from launcher.planning.staging.selection import CONFIGS
+
+Place = TypeVar("Place")
 
 _DIGEST = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
@@ -40,7 +42,7 @@ def is_digest(text: str | None) -> bool:
 def agree(
     names: Iterable[str], holdings: Iterable[Mapping[str, Held]], locked: Mapping[str, str]
 ) -> dict[str, Entry]:
-    """The files of which somebody has a sound copy. Proof counts before size, and size before order."""
+    """The files of which there is a sound copy. Proof counts first, then size, then order."""
     holdings, manifest = list(holdings), {}
     for name in names:
         copies = [holding[name] for holding in holdings if name in holding]
@@ -59,13 +61,13 @@ def agree(
 
 
 def chain(
-    held: Mapping[str, Collection[str]], lacking: Mapping[str, Collection[str]]
-) -> dict[str, dict[str, str]]:
+    held: Mapping[Place, Collection[str]], lacking: Mapping[Place, Collection[str]]
+) -> dict[Place, dict[str, Place]]:
     """For each node and file, whom it takes it from: the last before it that lacks it too.
 
     So every link carries a file once, and each node passes it on while it still receives it.
     """
-    senders: dict[str, str] = {}
+    senders: dict[str, Place] = {}
     for node, names in reversed(list(held.items())):
         senders |= dict.fromkeys(names, node)
     ways = {}

@@ -49,10 +49,12 @@ def take_stock(intent: Intent, survey: Survey, nodes: Sequence[str]) -> Stock | 
         return None
     facts = {name: survey.facts[name] for name in (*nodes, *survey.facts)}
     if intent.model_source == "path":
-        return stock_of(intent, None, {n: f.model for n, f in facts.items() if f.model})
+        return _stock_at_path(intent, {n: f.model for n, f in facts.items() if f.model}, nodes)
 
     def at(commit: str | None) -> Stock:
-        copies = {n: f.snapshots[commit] for n, f in facts.items() if commit in f.snapshots}
+        copies = {
+            n: f.snapshots[commit] for n, f in facts.items() if commit and commit in f.snapshots
+        }
         return stock_of(intent, commit, copies)
 
     revision = intent.revision or "main"
@@ -67,6 +69,16 @@ def take_stock(intent: Intent, survey: Survey, nodes: Sequence[str]) -> Stock | 
     ]
     whole = (stock for stock in map(at, [*named, *unnamed]) if not stock.gaps)
     return next(whole, None) or at(next((commit for commit in named if commit in present), None))
+
+
+def _stock_at_path(intent: Intent, copies: Mapping[str, ModelFiles], nodes: Sequence[str]) -> Stock:
+    """Another node may have anything at that path. It counts only if it has the same model."""
+    kept = {node: copy for node, copy in copies.items() if node in nodes}
+    for node, copy in sorted(copies.items(), key=lambda pair: -len(pair[1].sizes)):
+        loaded = loaded_files(copy.sizes, intent.pools[0].head.args)
+        if not any(_contradicts(copy, ours, name) for ours in kept.values() for name in loaded):
+            kept[node] = copy
+    return stock_of(intent, None, kept)
 
 
 def stock_of(intent: Intent, commit: str | None, copies: Mapping[str, ModelFiles]) -> Stock:
@@ -126,7 +138,7 @@ def different_model(intent: Intent, node: str, other: str, name: str) -> Finding
 
 
 def _contradicts(theirs: ModelFiles, ours: ModelFiles, name: str) -> bool:
-    if name not in theirs.sizes or name in theirs.short | ours.short:
+    if name not in theirs.sizes or name in (*theirs.short, *ours.short):
         return False
     if name not in ours.sizes:
         return is_weights(name) and name not in ours.shards and any(map(is_weights, ours.sizes))

@@ -54,7 +54,7 @@ def loaded_files(names: Iterable[str], args: Sequence[str]) -> list[str]:
 def missing_shards(
     names: Collection[str], shards: Collection[str], args: Sequence[str]
 ) -> list[str]:
-    """Those that the index names. An index that describes other weights than these is a leftover."""
+    """Those that the index names. An index of other weights than these is a leftover."""
     listed = set(loaded_files({*names, *shards}, args)) & set(shards)
     weights = {name for name in loaded_files(names, args) if is_weights(name) and "/" not in name}
     formats = {_format_of(name) for name in listed}

@@ -1,0 +1,292 @@
+"""Images, weights and recipe folders reach the nodes once, whole, and whatever goes wrong."""
+
+import hashlib
+import json
+import shutil
+
+import huggingface_hub
+import tomli
+
+from tests.testbed import Gpu, NodeSpec, images, models, wait_for
+from tests.testbed.services import Hub, Registry
+
+BIG = "test/big"
+SHARD = "model-00002-of-00002.safetensors"
+
+
+def content(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def snapshot(node, model, commit):
+    return node.hub_dir / models.folder(model) / "snapshots" / commit
+
+
+def partials(node):
+    return list(node.hub_dir.rglob("*.incomplete"))
+
+
+def codes(result):
+    return [(f["code"], f["node"]) for f in result.json["findings"] if f["severity"] == "error"]
+
+
+def received(result):
+    assert result.code == 0, result
+    return [node["received_bytes"] for node in result.json["nodes"]]
+
+
+def test_each_file_and_layer_is_fetched_once_and_a_lock_holds_them(make_testbed):
+    bare = NodeSpec(images=(), models=())
+    testbed = make_testbed([bare, bare, NodeSpec(images=(images.HUB,), models=())])
+    n0, n1, server = testbed.nodes
+    testbed.write_cluster([n0, n1])
+    hub, registry = Hub(testbed), Registry(testbed, server)
+    image = registry.push(str(images.HUB), "engine:latest")
+    files = models.made_up_files()
+    unused = {"README.md": b"#", "pytorch_model.bin": b"old", "onnx/model.onnx": b"other"}
+    commit = hub.publish("test/gated", files | unused, token="hf_secret_token")
+    recipe = testbed.write_recipe("chat", model="test/gated", image=image, required_nodes=2)
+    env = {"HF_ENDPOINT": hub.url}
+
+    def launcher(*arguments):
+        return testbed.launcher(*arguments, "--json", env=env, timeout=300)
+
+    assert codes(launcher("serve", "chat")) == [("model-gated", None)]
+    assert codes(launcher("sync", "chat", "--set=model=test/no")) == [("model-unknown", None)]
+    asked = hub.requests()
+    assert codes(launcher("serve", "chat", "--offline")) == [("offline-missing", None)] * 2
+    assert (hub.requests(), registry.blob_downloads()) == (asked, [])
+
+    testbed.write(testbed.operator.hub_dir.parent / "token", "hf_secret_token")
+    served = launcher("serve", "chat")
+    assert served.code == 0, served
+    assert sorted(hub.downloads()) == [(n0.ip, name) for name in sorted(files)]
+    blobs = registry.blob_downloads()
+    assert [who for who, _ in set(blobs)] == [n0.ip] * len(blobs) == [n0.ip] * 2
+    assert "copy-relayed" not in served.stderr
+    assert "hf_secret_token" not in served.output + json.dumps(testbed.containers())
+    for node in (n0, n1):
+        assert content(snapshot(node, "test/gated", commit)) == files
+        assert not huggingface_hub.scan_cache_dir(node.hub_dir).warnings
+
+    assert launcher("lock", "chat").code == 0
+    lock = tomli.loads(recipe.with_suffix(".lock").read_text())
+    assert (lock["schema_version"], lock["models"][0]["commit"]) == (1, commit)
+    assert lock["images"][0]["digest"].startswith("sha256:")
+    assert lock["models"][0]["files"] == [
+        {"name": name, "sha256": hashlib.sha256(data).hexdigest(), "size": len(data)}
+        for name, data in sorted(files.items())
+        if name.endswith(".json")
+    ]
+
+    # Next month: both names have moved on, and the node is bare, with no route to the hub.
+    assert launcher("stop", "chat").code == 0
+    hub.publish("test/gated", models.made_up_files({"vocab_size": 512}))
+    server.docker("build", "--tag=newer", "-", input=f"FROM {images.HUB}\nENV NEWER=1\n")
+    registry.push("newer", "engine:latest")
+    for node in (n0, n1):
+        shutil.rmtree(node.hub_dir)
+    n0.docker("rmi", image)
+    n1.docker("build", f"--tag={image}", "-", input=f"FROM {image}\nENV MINE=1\n")
+    mine = n1.docker("images", "--quiet", image).stdout
+    hub.admit_only(testbed.operator.address)
+    again = launcher("serve", "chat")
+    assert again.code == 0, again
+    assert again.json["fingerprint"] == served.json["fingerprint"]
+    assert "from this machine" in again.stderr
+    assert content(snapshot(n1, "test/gated", commit)) == files
+    assert n1.docker("images", "--quiet", image).stdout == mine
+
+
+def test_every_interruption_ends_in_identical_files(make_testbed):
+    testbed = make_testbed([NodeSpec(models=())] * 3)
+    n0, n1, n2 = testbed.nodes
+    files = models.made_up_files(shard_bytes=12_000_000)
+    size, commit = sum(map(len, files.values())), n0.add_model(BIG, shard_bytes=12_000_000)
+    testbed.write_recipe("big", model=BIG)
+    cache = n2.path(f"{n2.home}/.cache")
+    n2.limit_cache("10m")
+    n2.hub_dir = cache / "huggingface/hub"
+    n2.set_gpus([Gpu(memory="[N/A]")])
+
+    def sync():
+        return testbed.launcher("sync", "big", "--json")
+
+    def under_way():
+        process = testbed.start_launcher("sync", "big", "--json")
+        before = sum(path.stat().st_size for path in partials(n2))
+        wait_for(
+            lambda: sum(p.stat().st_size for p in partials(n2) if p.exists()) > before + 2e6, 90
+        )
+        return process
+
+    def only_whole_files_have_names():
+        for node in testbed.nodes:
+            assert content(snapshot(node, BIG, commit)).items() <= files.items()
+
+    assert codes(sync()) == [("no-room", "n2")]
+    assert not partials(n1)
+    n2.run(f"mount -o remount,size=40m {n2.home}/.cache", root=True)
+
+    n0.limit_rate("16mbit")
+    process = under_way()
+    ports = [line.split()[3] for line in n0.run("ss -Hltn").stdout.splitlines()]
+    (port,) = [address.rpartition(":")[2] for address in ports if n0.fabric_ip in address]
+    ask = f"{{ printf %032d 0; echo '[\"{SHARD}\", 0]'; }} >&3; cat <&3 | wc -c"
+    script = f"exec 3<>/dev/tcp/{n0.fabric_ip}/{port}; {ask}"
+    assert int(n2.run("bash", input=script).stdout) <= 32  # the challenge, and nothing more
+    process.kill()
+    wait_for(lambda: not testbed.containers())
+    assert n0.fabric_ip not in n0.run("ss -Hltn").stdout
+    only_whole_files_have_names()
+
+    process = under_way()
+    n2.run("cat /dev/zero >.cache/filler", check=False)
+    assert ("no-room", "n2") in [
+        (f["code"], f["node"]) for f in json.loads(process.communicate(timeout=90)[0])["findings"]
+    ]
+    only_whole_files_have_names()
+    n2.run("rm .cache/filler")
+
+    with partials(n1)[0].open("r+b") as partial:
+        partial.write(b"not what was sent")
+    process = under_way()
+    n2.set_fabric(False)
+    n0.limit_rate("10gbit")
+    output, said = process.communicate(timeout=120)
+    assert process.returncode == 0, said
+    assert "copy-relayed" in said
+    assert "evicted from the page cache" in said
+    assert 0 < json.loads(output)["nodes"][2]["received_bytes"] < size - 4e6
+    n2.set_fabric(True)
+
+    with (snapshot(n0, BIG, commit) / SHARD).open("r+b") as shard:
+        shard.seek(5_000_000)
+        shard.write(b"flipped")
+    assert received(sync()) == [len(files[SHARD]), 0, 0]
+    for node in testbed.nodes:
+        assert content(snapshot(node, BIG, commit)) == files
+        assert not partials(node)
+    assert testbed.containers() == {}
+
+
+def test_all_ranks_load_one_whole_commit_through_any_links(testbed):
+    n0, n1, n2, _ = testbed.nodes
+    files, repository = models.made_up_files(), models.folder(models.TINY)
+    commit = (n0.hub_dir / repository / "refs/main").read_text()
+    other = n1.add_model(config={"vocab_size": 512})
+    n1.run(f"cd .cache/huggingface/hub/{repository}; truncate -s 2000 snapshots/{commit}/{SHARD}")
+    n2.run(f"rm -r .cache/huggingface/hub/{repository}/refs")
+    n0.run(f"""
+        mkdir -p disk2/store/ab; mv .cache/huggingface/hub disk2; ln -s ~/disk2/hub .cache/huggingface
+        cd disk2/hub; ln -s ~/disk2/store blobs
+        for blob in {repository}/blobs/*; do
+            mv $blob blobs/ab; ln -s ../../blobs/ab/${{blob##*/}} $blob
+        done
+    """)
+    testbed.write_recipe("chat", required_nodes=3, pipeline_parallel_size=3)
+
+    served = testbed.launcher("serve", "chat", "--json")
+
+    assert served.code == 0, served
+    assert f"to n1: 0 B of {len(files[SHARD]) / 1000:.1f} kB" in served.stderr
+    assert content(snapshot(n1, models.TINY, commit)) == files
+    assert (n1.hub_dir / repository / "refs/main").read_text() == other
+    for (container,) in testbed.containers().values():
+        assert f"/launcher/hub/{repository}/snapshots/{commit}" in container["Args"]
+    assert (
+        json.loads(testbed.http(f"{served.json['url']}/models")[1])["data"][0]["id"] == models.TINY
+    )
+
+    # A ref that moves restarts nothing, and warm nodes are asked nothing more.
+    n0.run(f"cd disk2/hub/{repository}; cp -a snapshots/{commit} snapshots/{other}")
+    n0.run(f"printf {other} >disk2/hub/{repository}/refs/main")
+    warm = testbed.launcher("serve", "chat", "--json", "--verbose")
+    assert "nothing to change" in warm.stderr
+    assert "this machine" not in warm.stderr
+    assert 'mkdir -p "$1"' not in warm.stderr
+    assert warm.json["fingerprint"] == served.json["fingerprint"]
+
+    assert testbed.launcher("lock", "chat").code == 0
+    n2.run(f"echo >>.cache/huggingface/hub/{repository}/snapshots/{commit}/tokenizer.json")
+    drifted = testbed.launcher("serve", "chat", "--json")
+    assert codes(drifted) == [("lock-drift", "n2")]
+    assert "tokenizer.json" in drifted.stderr
+    repaired = testbed.launcher("sync", "chat", "--node=n1", "--node=n2", "--json")
+    assert received(repaired) == [0, len(files["tokenizer.json"])]
+
+
+def test_a_local_model_and_a_folder_with_a_dockerfile(testbed):
+    n0, n1, n2, n3 = testbed.nodes
+    files = models.made_up_files()
+    n0.run(f"ln -s .cache/huggingface/hub/{models.folder(models.TINY)}/snapshots/* model")
+    for name, data in files.items():
+        n2.write(f"model/{name}", data[:-1] + b"!" if name == SHARD else data)
+    testbed.write_recipe(
+        "own",
+        model="~/model",
+        required_nodes=2,
+        args=["--chat-template", "${LAUNCHER_RECIPE_DIR}/chat template.jinja"],
+        before_serve=['"$LAUNCHER_RECIPE_DIR/bin/hook" >hooked'],
+    )
+    testbed.write("recipes/own/chat template.jinja", "first")
+    testbed.write("recipes/own/bin/hook", "#!/bin/sh\necho ran\n", 0o755)
+    dockerfile = "ARG BASE_IMAGE\nFROM ${BASE_IMAGE}\nCOPY bin/hook /patch\n"
+    testbed.write("recipes/own/Dockerfile", dockerfile)
+    n1.firewall(f"ip saddr {n0.fabric_ip} tcp flags == (syn|ack) reject with tcp reset")
+
+    rehearsal = testbed.launcher("serve", "own", "--dry-run")
+    assert "would first build the image" in rehearsal.stderr
+    assert not (n1.home_dir / "model").exists()
+    sync = next(line for line in rehearsal.stdout.splitlines() if line.startswith("launcher sync"))
+    synced = testbed.operator.run(sync, check=True)
+    assert synced.stderr.count("building launcher-recipe") >= 2
+    assert "copy-relayed" in synced.stderr
+    assert content(n1.home_dir / "model") == files
+    n1.firewall()
+
+    served = testbed.launcher("serve", "own", "--json")
+    assert served.code == 0, served
+    assert "building" not in served.stderr
+    assert (n1.home_dir / "hooked").read_text() == "ran\n"
+    for node in (n0, n1):
+        look = "cat /launcher/recipe/*.jinja /patch; touch /launcher/recipe/x ~/kept " + (
+            f"{node.home}/model/x"
+        )
+        seen = node.docker("exec", node.containers()[0]["Id"], "sh", "-c", look, check=False)
+        assert seen.stdout == "first#!/bin/sh\necho ran\n"
+        assert seen.stderr.count("Read-only") == 2
+
+    testbed.write("recipes/own/chat template.jinja", "second")
+    changed = testbed.launcher("serve", "own", "--json")
+    assert changed.code == 0, changed
+    assert changed.stderr.index("copying launcher-recipe") < changed.stderr.index(
+        "stopping the old"
+    )
+    assert changed.json["fingerprint"] != served.json["fingerprint"]
+    assert n1.docker("exec", n1.containers()[0]["Id"], "ls", "/launcher/home/kept").code == 0
+
+    assert codes(testbed.launcher("sync", "own", "--json")) == [("model-differs", "n2")]
+    assert (n2.home_dir / "model" / SHARD).read_bytes()[-1:] == b"!"
+    assert not (n3.home_dir / "model").exists()
+
+
+def test_a_shared_cache_is_written_once(testbed):
+    n0, n1, _, _ = testbed.nodes
+    commit = models.put(testbed.operator.hub_dir, BIG)
+    shared = testbed.operator.home / "shared"
+    shared.mkdir(mode=0o777)
+    shared.chmod(0o777)
+    for node in (n0, n1):
+        node.mount(shared, "/srv/shared")
+    testbed.write_cluster([n0, n1], top='hf_cache_dir = "/srv/shared"')
+    testbed.write_recipe("big", model=BIG)
+    (shared / "hub").mkdir()
+    (shared / "hub").chmod(0o777)
+
+    synced = testbed.launcher("sync", "big", "--json")
+
+    files = models.made_up_files()
+    assert sorted(received(synced)) == [0, sum(map(len, files.values()))]
+    assert content(shared / "hub" / models.folder(BIG) / "snapshots" / commit) == files
+    assert [path.name for path in shared.rglob(".*")] == []
