@@ -11,7 +11,6 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from typing import NoReturn
 
-import structlog
 import typer
 
 from launcher.cli.options import Globals
@@ -129,13 +128,17 @@ def _unexpected(problem: Exception) -> LauncherError:
 def _configure_logging(verbose: bool) -> None:
     if not verbose:
         logging.getLogger("asyncio").setLevel(logging.CRITICAL)
-    structlog.configure(
-        processors=[
-            structlog.processors.TimeStamper("%H:%M:%S.%f", utc=False),
-            structlog.processors.KeyValueRenderer(key_order=["timestamp", "event"]),
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(
-            logging.DEBUG if verbose else logging.CRITICAL
-        ),
-        logger_factory=structlog.PrintLoggerFactory(sys.stderr),
-    )
+        return
+    import structlog  # slow, as it brings rich along
+
+    steps: list[structlog.typing.Processor] = [
+        structlog.stdlib.ExtraAdder(),
+        structlog.processors.TimeStamper("%H:%M:%S.%f", utc=False),
+        structlog.stdlib.ProcessorFormatter.remove_processors_meta,
+        structlog.processors.KeyValueRenderer(key_order=["timestamp", "event"]),
+    ]
+    handler = logging.StreamHandler()
+    handler.setFormatter(structlog.stdlib.ProcessorFormatter(processors=steps))
+    logger = logging.getLogger("launcher")
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
