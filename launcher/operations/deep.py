@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from launcher.engines.engine import host_and_port
-from launcher.errors import ClusterFailure, Finding, error, info, warning
+from launcher.errors import ClusterFailure, Finding, error, info
 from launcher.node import docker
 from launcher.node.command import Reply
 from launcher.node.scripts import source
@@ -41,14 +41,6 @@ async def look_deeper(
     context: Context, intent: Intent, plan: Plan, survey: Survey, *, blocked: bool
 ) -> tuple[Audit, list[Bandwidth]]:
     """`blocked`: the network has failed a simpler test, so an all-reduce would only wait."""
-    lacking = [c for c in plan.containers if c.spec.image not in survey.facts[c.node.name].images]
-    if lacking:
-        finding = warning(
-            "deep-skipped",
-            f"--deep ran nothing, as the image is not on {fold(c.node.name for c in lacking)}",
-            "run `launcher sync RECIPE` first",
-        )
-        return {"flags": [finding]}, []
     examiner = _Examiner(context, survey)
     await every(plan.containers, lambda c: context.fleet.run(c.node, docker.make_folders(c.spec)))
 

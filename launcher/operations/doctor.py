@@ -20,9 +20,11 @@ from launcher.operations.trials import run_trial
 from launcher.planning.checks.cluster import Audit, audit_cluster
 from launcher.planning.checks.launch import CURABLE, audit_launch
 from launcher.planning.hooks import plan_hooks
+from launcher.planning.hostlist import fold
 from launcher.planning.network import choose_network
 from launcher.planning.placement import NoRoom
 from launcher.planning.plan import Plan
+from launcher.planning.staging import needs as staging
 from launcher.planning.survey import Survey
 from launcher.planning.trials import Meeting, image_at_hand, meetings_of, taken_ports
 from launcher.transport.fanout import each, every
@@ -87,11 +89,24 @@ async def check_recipe(context: Context, request: Request, *, thorough: bool) ->
     left_out = unused_nodes(request, survey)
     audit[_ACCESS] = [f for f in left_out if f.node in offered or f.severity == "error"]
     audit |= audit_launch(intent, plan, plan.groups, survey)
+    needs = staging.needs_of_plan(intent, plan, survey)
+    audit["staging"] = [
+        *staging.obstacles(intent, survey, needs),
+        *staging.model_drift(intent, needs),
+        *(staging.unavailable_images(needs) if intent.recipe.offline else ()),
+        *staging.describe(intent, needs),
+    ]
     if plan_hooks(context.inventory, cluster.name, intent, plan.groups):
         audit = {topic: list(map(_left_to_hooks, found)) for topic, found in audit.items()}
     audit |= await _try_plan(context, plan, survey, audit)
     bandwidths: list[deep.Bandwidth] = []
-    if thorough:
+    # A container needs its image, and all that it mounts.
+    unready = [name for _, names in needs.images for name in names]
+    unready += [*needs.folder, *(needs.model if plan.model_path else ())]
+    if thorough and unready:
+        message = f"--deep ran nothing, as the recipe is not staged on {fold(unready)}"
+        audit["flags"] = [warning("deep-skipped", message, "run `launcher sync RECIPE` first")]
+    elif thorough:
         blocked = bool(errors_in(f for t in ("links", "reachability") for f in audit.get(t, ())))
         more, bandwidths = await deep.look_deeper(context, intent, plan, survey, blocked=blocked)
         audit |= more

@@ -160,6 +160,9 @@ def test_images_are_compared_by_content(pair):
     pair.write_recipe("chat", **TWO_NODES, image="mine")
     assert "images" in pair.launcher("doctor", "chat", "--json").json["clusters"][0]["well"]
 
+    pair.write_recipe("unstaged", image="elsewhere")
+    assert ("deep-skipped", None) in report(pair, "doctor", "unstaged", "--deep", code=0)
+
     pair[1].run(
         f"touch new; printf 'FROM {images.STANDIN}\\nCOPY new /' | docker build -t mine -f - ."
     )
