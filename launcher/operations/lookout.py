@@ -69,7 +69,7 @@ class Lookout:
         except ClusterFailure as failure:
             return failure.findings[0]
         # Back to 3 s by degrees, so that one slow answer does not slow every later census.
-        self._patience = max(3, self._patience * 0.9, 2 * (time.monotonic() - began))
+        self._patience = max(3, self._patience * 0.9, min(2 * (time.monotonic() - began), 20))
         file = self.context.inventory.file
         return [c for c in found if not other_cluster_of(c, node, self.cluster, file)]
 

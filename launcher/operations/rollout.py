@@ -49,9 +49,12 @@ class Transaction:
                 await self._enlist(launch.record for launch in rollout.kept)
             for number, wave in enumerate(rollout.waves):
                 started: list[Handle] = []
+                await self._drain(wave.retire)
                 self._done.append((wave.retire, started))
                 if wave.retire:
-                    await self._retire(wave.retire)
+                    old = self._handles(wave.retire)
+                    self.context.emit(Step(f"stopping the old containers on {_where(old)}"))
+                    await containers.stop(self.context, old)
                 if number == 0:
                     await before_first_start()
                 model = await self._start(wave.start, started, wait=wait)
@@ -68,13 +71,18 @@ class Transaction:
         await containers.remove(self.context, self._handles(rollout.replaced))
         return model
 
-    async def _retire(self, launches: Sequence[Launch]) -> None:
-        old = self._handles(launches)
-        self.context.emit(Step(f"stopping the old containers on {_where(old)}"))
+    async def _drain(self, launches: Sequence[Launch]) -> None:
         if self._router in launches:
             self._router = None
-        await self._withdraw(launch.record for launch in launches if launch.whole)
-        await containers.stop(self.context, old)
+        serving = [launch.record for launch in launches if launch.whole]
+        if self._router and serving:
+            nodes = _where(self._handles(launches))
+            self.context.emit(Step(f"letting the requests on {nodes} finish"))
+        try:
+            await self._withdraw(serving)
+        except asyncio.CancelledError:
+            await self._enlist(serving)
+            raise
 
     async def _withdraw(self, groups: Iterable[Record]) -> None:
         if self._router:

@@ -53,7 +53,9 @@ async def _order(
         reply = await context.fleet.run(router.node, command)
     except ClusterFailure as failure:
         return str(failure)
-    return None if reply.ok else " ".join(reply.last_lines(1)) or "the router stopped"
+    said = " ".join(reply.last_lines(1))
+    # A router that has stopped sends nothing, and will start again with its whole list.
+    return None if reply.ok or "is not running" in said else said
 
 
 def _worker(group: Record) -> dict[str, Any]:

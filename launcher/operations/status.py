@@ -60,7 +60,7 @@ class Report:
 async def status(
     context: Context, name: str | None, cluster: str | None, timeout: float = TOKEN_SECONDS
 ) -> Report:
-    censuses = await search(context, name, cluster)
+    censuses = await search(context, name, cluster, brief=True)
     deployments = await asyncio.gather(
         *(describe(context, c, d, timeout) for c in censuses for d in c.deployments.values())
     )

@@ -159,9 +159,9 @@ class _Watcher:
             if launch.whole and run != ward.run:
                 ward.begin_run(run)
             if ward.check and ward.check.done():
-                ward.check, finished = None, ward.check
-                if not finished.cancelled():
-                    finished.result()
+                if not ward.check.cancelled():
+                    ward.check.result()  # a bug in a check must not pass in silence
+                ward.check = None
             if launch.whole and not ward.check and time.monotonic() >= ward.next_check:
                 ward.check = asyncio.create_task(self._check(ward, launch, deployment, census))
 

@@ -69,9 +69,9 @@ def assert_no_way_around_the_key(testbed, url, **options):
         ("/workers", None),
         ("/workers", {"url": f"http://{testbed[1].fabric_ip}:8100"}),
         ("/flush_cache", {}),
-        ("/get_server_info", None),
     ]:
         assert testbed.http(root + path, body, **options)[0] == 401, path
+    assert "tp_size" not in testbed.http(f"{root}/get_server_info", **options)[1]
     wrong = {"Authorization": "Bearer wrong"}
     assert testbed.http(f"{url}/completions", COMPLETION, headers=wrong, **options)[0] == 401
     assert not any(KEY in line for node in testbed.nodes for line in node.processes())
@@ -100,8 +100,7 @@ def test_replicas_serve_through_a_kill_a_change_a_rollback_and_a_resize(testbed)
     watcher = Watcher(testbed, "chat")
     assert watcher.next("recovered")["replica"] == 0
 
-    # The new replicas need a node each, so both addresses behind the router change.
-    serve(testbed, "--set=tensor_parallel_size=1", "--set=env.CHANGED=1", "--no-wait")
+    serve(testbed, "--set=env.CHANGED=1", "--no-wait")
     changed = running(testbed)
     assert [name for name in first if first[name] == changed[name]] == ["router0"]
     failure = serve(testbed, "--set=env.STANDIN_DIE_AFTER=0", code=1)

@@ -3,7 +3,7 @@
 import stat
 from pathlib import Path
 
-from tests.clients import Watcher
+from tests.clients import Traffic, Watcher
 from tests.testbed import models
 
 KEY = "sk-watch-0123456789"
@@ -69,13 +69,9 @@ def test_a_wedged_engine_is_restarted_until_the_limit(testbed):
 
 
 def test_a_busy_engine_is_not_wedged(testbed):
-    answer = " ".join(["word"] * 500)
-    url = serve(
-        testbed, engine="sglang", env={"STANDIN_TOKEN_SECONDS": "1.5", "STANDIN_ANSWER": answer}
-    )
-    ask = "import sys, urllib.request as u; u.urlopen(u.Request(*sys.argv[1:2], b'{\"prompt\": 1}', {'Content-Type': 'application/json'}))"
-    for _ in range(3):
-        testbed.operator.start(["python", "-c", ask, f"{url}/completions"])
-    watcher = Watcher(testbed, "chat", "--timeout=1")
-    watcher.next("ready")  # although no token of its own came in time
+    served = {"url": serve(testbed, engine="sglang", env={"STANDIN_TOKEN_SECONDS": "2"})}
+    for _ in range(2):
+        Traffic(testbed, served | {"model": models.TINY})
+    watcher = Watcher(testbed, "chat", "--timeout=1.9")
+    watcher.next("ready")  # although no token of its own can have come in time
     assert watcher.all("failed") == []

@@ -16,6 +16,10 @@ KEY = "sk-layouts-0123456789"
 WITH_KEY = {"env": {"CHAT_KEY": KEY}, "timeout": 600}
 BEARER = {"Authorization": f"Bearer {KEY}"}
 COMPLETION = {"model": real.VLLM["model"], "prompt": "One, two, three,", "max_tokens": 8}
+# Starts sooner, and will do without a pipeline.
+QUICK = real.VLLM | {
+    "args": [arg for arg in real.VLLM["args"] if not arg.startswith("-cc")] + ["--enforce-eager"]
+}
 ROUTER = {"docker_image": str(images.ROUTERS)}
 
 
@@ -45,7 +49,7 @@ def metric(node, port, name):
 
 def test_replicas_outlive_a_kill_and_a_rolling_change(routed_testbed):
     testbed = routed_testbed
-    testbed.write_recipe("chat", **real.VLLM, replicas=2, router=ROUTER, api_key_env="CHAT_KEY")
+    testbed.write_recipe("chat", **QUICK, replicas=2, router=ROUTER, api_key_env="CHAT_KEY")
     traffic = Traffic(testbed, serve(testbed), KEY)
     watcher = Watcher(testbed, "chat")
     watcher.next("watching")

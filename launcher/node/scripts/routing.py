@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Any
+from urllib.error import URLError
 from urllib.parse import quote
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
@@ -57,7 +58,18 @@ def wait_until(done: Callable[[], bool], seconds: float, otherwise: str) -> None
     sys.exit(otherwise)
 
 
+def listens(router: str) -> bool:
+    """vllm-router does not until one of its replicas is up."""
+    try:
+        call("GET", f"{router}/liveness")
+    except URLError as problem:
+        return not isinstance(problem.reason, ConnectionRefusedError)
+    return True
+
+
 def withdraw(router: str, workers: list[dict[str, Any]], seconds: float) -> None:
+    if not listens(router):
+        return
     for entry in listed(router, workers):
         call("DELETE", f"{router}/workers/{quote(entry.get('id') or entry['url'], safe='')}")
     wait_until(lambda: not listed(router, workers), 10, "the router still lists it")
@@ -70,6 +82,7 @@ def withdraw(router: str, workers: list[dict[str, Any]], seconds: float) -> None
 
 
 def enlist(router: str, workers: list[dict[str, Any]], seconds: float) -> None:
+    wait_until(lambda: listens(router), seconds, "the router does not listen")
     for worker in workers:
         if not listed(router, [worker]):
             call("POST", f"{router}/workers", {**worker, "api_key": KEY})
