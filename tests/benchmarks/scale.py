@@ -1,0 +1,109 @@
+"""Many nodes, long logs and no nodes at all."""
+
+import json
+import statistics
+import subprocess
+import sys
+
+from tests.testbed import NodeSpec
+
+from .peers import pdsh
+from .rig import Row, at_most, cluster, faster, in_turn, median, times
+
+MEMORY_LIMIT = 150
+
+
+def _memory(work, runs):
+    peak = max(run.megabytes for run in runs)
+    target = f"under {MEMORY_LIMIT} MB"
+    return Row(work, times(runs), "", f"{peak:.0f} MB", target, peak < MEMORY_LIMIT)
+
+
+def execute(options):
+    """`exec -- true` on 128 nodes, against the floor and pdsh"""
+
+    def one_round():
+        return {
+            "floor": rig.floor("true"),
+            "launcher": rig.launcher("exec", "--", "true"),
+            "pdsh": pdsh(rig, "true"),
+        }
+
+    count = options.nodes or 128
+    with cluster([NodeSpec(docker=False, models=())] * count) as rig:
+        rig.use(count)
+        runs = in_turn(options.repeats, one_round)
+    work = f"`exec -- true`, {count} nodes"
+    yield at_most(1.2, work, runs["launcher"], "floor", runs["floor"])
+    yield faster(1, work, runs["launcher"], "pdsh", runs["pdsh"])
+    yield _memory(f"peak memory, {count} nodes", runs["launcher"])
+
+
+def logs(options):
+    """peak memory of `logs` over 1 GB"""
+    text, blocks, lines_in_block = "x" * 999 + "\n", options.log_megabytes // 2, 1000
+    with cluster(2) as rig:
+        rig.use(2)
+        rig.launcher("serve", "chat")
+        for node in rig.nodes:
+            (container,) = node.containers()
+            node.docker("stop", container["Id"])
+            with node.path(container["LogPath"]).open("a") as log:
+                for block in range(blocks):
+                    stamp = f"2100-01-01T00:00:00.{block:09}Z"
+                    entry = json.dumps({"log": text, "stream": "stdout", "time": stamp})
+                    log.write(f"{entry}\n" * lines_in_block)
+        with subprocess.Popen(["wc", "-c"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as wc:
+            run = rig.launcher("logs", "chat", stdout=wc.stdin)
+            shown = int(wc.communicate()[0])
+    if shown < 2 * blocks * lines_in_block * len(text):
+        raise RuntimeError(f"`logs` printed only {shown} bytes")
+    yield _memory(f"peak memory, `logs` of {shown / 1e9:.1f} GB, one run", [run])
+
+
+def planning(options):
+    """planning 4,096 nodes against 400"""
+
+    def plan(count):
+        rig.write_cluster(f"node{index}" for index in range(count))
+        rig.testbed.write_recipe("chat", tensor_parallel_size=8, required_nodes=count)
+        return rig.launcher("serve", "chat", "--dry-run", "--no-probe", "--json")
+
+    def growth(figure):
+        """What one node costs too is the start of the process, not planning."""
+        one, some, many = (statistics.median(map(figure, runs[size])) for size in sizes)
+        return (many - one) / (some - one)
+
+    sizes = (1, 400, options.nodes or 4096)
+    with cluster(0) as rig:
+        runs = in_turn(options.repeats, lambda: {size: plan(size) for size in sizes})
+    longer, larger = growth(lambda run: run.seconds), growth(lambda run: run.megabytes)
+    proportion = (sizes[2] - 1) / (sizes[1] - 1)
+    yield Row(
+        f"planning {sizes[2]:,} nodes",
+        times(runs[sizes[2]]),
+        f"400 nodes {times(runs[400])}; one node {median(runs[1]):.2f} s",
+        f"{longer:.1f}x the time, {larger:.1f}x the memory",
+        f"at most {proportion:.1f}x",
+        max(longer, larger) <= proportion,
+    )
+
+
+def prompt(options):
+    """`--help` and shell completion"""
+    tab = {"_LAUNCHER_COMPLETE": "complete_bash", "COMP_CWORD": 2, "COMP_WORDS": "launcher serve c"}
+
+    def one_round():
+        return {
+            "typer": rig.measure([sys.executable, "-c", "import typer"]),
+            "`--help`": rig.launcher("--help"),
+            "`serve --help`": rig.launcher("serve", "--help"),
+            "completing a recipe's name": rig.launcher(env=tab),
+        }
+
+    with cluster(0) as rig:
+        rig.testbed.write_recipe("chat")
+        runs = in_turn(options.repeats * 2, one_round)
+    typer = runs.pop("typer")
+    for work, ours in runs.items():
+        yield at_most(3, work, ours, "`import typer`", typer)

@@ -1,0 +1,70 @@
+"""What makes the launcher quick, counted instead of timed."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import pytest
+
+from tests.testbed.cache import write
+
+COUNTING_DOCKER = """\
+#!/bin/sh
+case $1 in container | image) echo "$1 $2" ;; *) echo "$1" ;; esac >>/tmp/docker-calls
+exec /usr/bin/docker "$@"
+"""
+SLOW_IMPORTS = {"structlog", "rich", "plotly", "yaml", "huggingface_hub"}
+
+
+@dataclass
+class Cost:
+    connections: int
+    sessions: int
+    docker: Counter
+
+
+@pytest.fixture
+def costs(testbed):
+    """Runs the launcher, and gives what that cost each node."""
+
+    def run(*arguments):
+        before = [len(node.sshd_log()) for node in testbed.nodes]
+        for node in testbed.nodes:
+            write(node.path("/tmp/docker-calls"), "", 0o666)
+        result = testbed.launcher(*arguments, check=True, env={"PYTHONPROFILEIMPORTTIME": 1})
+        imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+        assert "asyncssh.connection" in imported and not imported & SLOW_IMPORTS
+        return [cost_to(node, since) for node, since in zip(testbed.nodes, before, strict=True)]
+
+    def cost_to(node, since):
+        log, calls = node.sshd_log()[since:], node.path("/tmp/docker-calls").read_text()
+        connections, sessions = log.count("Connection from"), log.count("Starting session")
+        return Cost(connections, sessions, Counter(calls.splitlines()))
+
+    shims = [write(node.dir / "bin/docker", COUNTING_DOCKER, 0o755) for node in testbed.nodes]
+    yield run
+    for shim in shims:
+        shim.unlink()
+
+
+def cost(sessions, *docker):
+    return Cost(1, sessions, Counter(docker))
+
+
+def test_each_node_gets_one_connection_and_a_fixed_number_of_commands(testbed, costs):
+    testbed.write_recipe("chat", tensor_parallel_size=8, env={"STANDIN_LOAD_SECONDS": "1"})
+
+    start = costs("serve", "chat")
+    # A start that takes long also has its network checked, once, from inside the containers.
+    network_checks = start[1].docker["exec"]
+    assert network_checks <= 1
+    for spent in start:
+        spent.sessions -= network_checks
+        spent.docker -= Counter(exec=network_checks)
+    calls = ("ps", "image inspect", "ps", "run", "logs")  # lock, probe, start and log
+    assert start == [cost(5, *calls, "exec"), *[cost(4, *calls)] * 3]
+
+    calls = ("ps", "container inspect", "image inspect")  # lock and probe
+    assert costs("serve", "chat") == [cost(3, *calls, "exec"), *[cost(2, *calls)] * 3]
+    assert costs("status") == [cost(2, "ps", "exec"), *[cost(1, "ps")] * 3]
+    assert costs("exec", "--", "true") == [cost(1)] * 4
+    assert costs("stop", "chat") == [cost(3, "ps", "stop", "rm")] * 4
