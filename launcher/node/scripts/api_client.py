@@ -128,8 +128,8 @@ class Router(Api):
 
     def is_unguarded(self) -> bool:
         stranger = Api(self.host, self.port, self.tls)
-        stranger.key = None
-        return bool(self.key) and stranger.send("/workers", None, 10).status == 200
+        stranger.key = "not-the-key"
+        return bool(self.key) and stranger.send("/workers", None, 25).status == 200
 
 
 class Refused(Exception):
