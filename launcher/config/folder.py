@@ -14,6 +14,7 @@ from launcher.errors import BadInput, error
 
 MAX_BYTES = 256 * 2**20
 DOCKERFILE = "Dockerfile"
+RESULTS_MARKER = ".launcher-results"  # in a folder that `bench` writes: no part of a recipe
 
 _LITTER = {".git", ".DS_Store", "__pycache__"}
 
@@ -82,7 +83,7 @@ def _walk(folder: Path, root: Path, left_out: set[Path], above: tuple[Path, ...]
     above = (*above, folder.resolve())
     for path in sorted(folder.iterdir()):
         real = Path(os.path.realpath(path))
-        if path.name in _LITTER or real in left_out:
+        if path.name in _LITTER or real in left_out or os.path.lexists(path / RESULTS_MARKER):
             continue
         if not real.is_relative_to(root) or real in above or not real.exists():
             raise BadInput(

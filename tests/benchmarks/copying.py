@@ -1,4 +1,4 @@
-"""How long a model takes to reach seven nodes from an eighth, and what the launcher holds meanwhile.
+"""How long a model takes to reach seven nodes from an eighth, and the launcher's memory.
 
 python -m tests.benchmarks.copying [--megabytes N] [--rate 200mbit]
 """
@@ -58,7 +58,7 @@ def peak_memory(testbed, megabytes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=400)
+    parser.add_argument("--megabytes", type=int, default=800)
     parser.add_argument("--rate", default="200mbit")
     arguments = parser.parse_args()
     if reason := unavailable():

@@ -178,7 +178,8 @@ def test_all_ranks_load_one_whole_commit_through_any_links(testbed):
     n1.run(f"cd .cache/huggingface/hub/{repository}; truncate -s 2000 snapshots/{commit}/{SHARD}")
     n2.run(f"rm -r .cache/huggingface/hub/{repository}/refs")
     n0.run(f"""
-        mkdir -p disk2/store/ab; mv .cache/huggingface/hub disk2; ln -s ~/disk2/hub .cache/huggingface
+        mkdir -p disk2/store/ab; mv .cache/huggingface/hub disk2
+        ln -s ~/disk2/hub .cache/huggingface
         cd disk2/hub; ln -s ~/disk2/store blobs
         for blob in {repository}/blobs/*; do
             mv $blob blobs/ab; ln -s ../../blobs/ab/${{blob##*/}} $blob
@@ -186,7 +187,7 @@ def test_all_ranks_load_one_whole_commit_through_any_links(testbed):
     """)
     testbed.write_recipe("chat", required_nodes=3, pipeline_parallel_size=3)
 
-    served = testbed.launcher("serve", "chat", "--json")
+    served = testbed.launcher("serve", "chat", "--json", "--verbose")
 
     assert served.code == 0, served
     assert f"to n1: 0 B of {len(files[SHARD]) / 1000:.1f} kB" in served.stderr
@@ -203,8 +204,8 @@ def test_all_ranks_load_one_whole_commit_through_any_links(testbed):
     n0.run(f"printf {other} >disk2/hub/{repository}/refs/main")
     warm = testbed.launcher("serve", "chat", "--json", "--verbose")
     assert "nothing to change" in warm.stderr
-    assert "this machine" not in warm.stderr
-    assert 'mkdir -p "$1"' not in warm.stderr
+    assert (courier := "!= -- ]; do mkdir") in served.stderr
+    assert courier not in warm.stderr
     assert warm.json["fingerprint"] == served.json["fingerprint"]
 
     assert testbed.launcher("lock", "chat").code == 0
@@ -271,20 +272,20 @@ def test_a_local_model_and_a_folder_with_a_dockerfile(testbed):
     assert not (n3.home_dir / "model").exists()
 
 
-def test_a_shared_cache_is_written_once(testbed):
-    n0, n1, _, _ = testbed.nodes
+def test_a_private_model_is_sent_once_to_a_shared_cache(make_testbed):
+    testbed = make_testbed([NodeSpec(images=(images.HUB,), models=())] * 2)
+    n0, n1 = testbed.nodes
     commit = models.put(testbed.operator.hub_dir, BIG)
     shared = testbed.operator.home / "shared"
-    shared.mkdir(mode=0o777)
+    shared.mkdir()
     shared.chmod(0o777)
     for node in (n0, n1):
         node.mount(shared, "/srv/shared")
     testbed.write_cluster([n0, n1], top='hf_cache_dir = "/srv/shared"')
-    testbed.write_recipe("big", model=BIG)
-    (shared / "hub").mkdir()
-    (shared / "hub").chmod(0o777)
+    testbed.write_recipe("big", model=BIG, image=images.HUB)
 
-    synced = testbed.launcher("sync", "big", "--json")
+    # The hub answers, and knows no such model.
+    synced = testbed.launcher("sync", "big", "--json", env={"HF_ENDPOINT": Hub(testbed).url})
 
     files = models.made_up_files()
     assert sorted(received(synced)) == [0, sum(map(len, files.values()))]

@@ -375,7 +375,10 @@ def asking_hub() -> Any:
             raise
         status = getattr(getattr(problem, "response", None), "status_code", None)
         kind = HUB_FAULTS.get(type(problem).__name__, "unknown" if status == 401 else "hub")
-        raise Fault(kind, " ".join(str(problem).split())[:300] or repr(problem)) from None
+        said = " ".join(str(problem).split()) or repr(problem)
+        if token := os.environ.get("HF_TOKEN", "").strip():
+            said = said.replace(token, "[secret]")
+        raise Fault(kind, said[:300]) from None
 
 
 def receive(link: socket.socket, buffer: memoryview) -> memoryview:

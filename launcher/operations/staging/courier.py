@@ -36,7 +36,7 @@ class Fault(ClusterFailure):
         return error(
             "model-not-staged",
             "the model's files could not be read or written",
-            "check that the SSH user owns that folder, or set hf_cache_dir",
+            "let the SSH user write there, or choose another hf_cache_dir or model path",
             node=self.node,
             evidence=[self.said],
         )

@@ -27,6 +27,7 @@ class Edition:
     stock: Stock
     published: dict[str, Entry] = field(default_factory=dict)  # what the hub said
     faults: list[Fault] = field(default_factory=list)  # of those that could not reach it
+    refusal: ClusterFailure | None = None
     commit: str | None = None
     names: Sequence[str] = ()  # empty until it is settled
 
@@ -39,7 +40,7 @@ class Edition:
             if self.intent.model_source == "path":  # a folder is copied whole
                 self.names = sorted({n for copy in stock.copies.values() for n in copy.sizes})
         elif self.intent.model_source == "path" or self.intent.recipe.offline:
-            raise nowhere(self.intent, stock.gaps)
+            raise _nowhere(self.intent, stock.gaps)
         else:
             await self._look_up(await self.depots.operator())
 
@@ -48,7 +49,7 @@ class Edition:
             if not self.names:
                 await self._look_up(courier)
         if not self.names:
-            raise ClusterFailure(hub.no_route(self.intent, self.stock.gaps, self.faults))
+            raise self.why_not(self.stock.gaps)
 
     async def can_download(self, courier: Courier, names: Sequence[str]) -> bool:
         if not self.commit or self.intent.recipe.offline:
@@ -61,7 +62,16 @@ class Edition:
         except Fault as fault:
             self.faults.append(fault)
             return False
+        except ClusterFailure as refusal:  # this machine's cache may have the files all the same
+            self.refusal = refusal
+            return False
         return True
+
+    def why_not(self, names: Sequence[str]) -> ClusterFailure:
+        """For files that no source gave."""
+        if self.faults and not self.refusal:
+            return ClusterFailure(hub.no_route(self.intent, names, self.faults))
+        return self.refusal or _nowhere(self.intent, names)
 
     async def _look_up(self, courier: Courier) -> None:
         try:
@@ -91,7 +101,7 @@ class Edition:
         return None
 
 
-def nowhere(intent: Intent, what: Sequence[str]) -> ClusterFailure:
+def _nowhere(intent: Intent, what: Sequence[str]) -> ClusterFailure:
     """For files that nothing may or can download."""
     lack = f"neither a node nor this machine has {hub.listed(what)} of {intent.model}"
     if intent.model_source == "path":

@@ -6,10 +6,9 @@ from functools import partial
 
 from launcher.errors import ClusterFailure, Finding, error, info, warning
 from launcher.operations.context import Context
-from launcher.operations.staging import hub
 from launcher.operations.staging.courier import Courier, Fault
 from launcher.operations.staging.depots import Depots
-from launcher.operations.staging.edition import Edition, nowhere
+from launcher.operations.staging.edition import Edition
 from launcher.operations.staging.file_copy import FileCopy, file_by_file
 from launcher.operations.staging.images import ImageSupply
 from launcher.operations.staging.meter import metered
@@ -99,9 +98,7 @@ class Delivery:
             await self._download(operator)
         if self._unsourced:
             self._refuse_drift()
-            if not self.edition.faults:
-                raise nowhere(self.intent, self._unsourced)
-            raise ClusterFailure(hub.no_route(self.intent, self._unsourced, self.edition.faults))
+            raise self.edition.why_not(self._unsourced)
 
     async def _download(self, courier: Courier) -> None:
         if not (self._unsourced and await self.edition.can_download(courier, self._unsourced)):
