@@ -1,6 +1,7 @@
 """Hands its stdin, an image's archive, to each node that shows one of this copy's tickets.
 
-It prints its port, and then how many bytes it has sent. A ticket is good once.
+It prints its port, then how many bytes it has sent, and the ticket of each node that it gives up
+on. A ticket is good once.
 """
 
 import contextlib
@@ -11,11 +12,11 @@ import sys
 import time
 
 GATHERING_SECONDS = 20
-STALL_SECONDS = 300  # Docker reads nothing while it waits for its disk
+STALL_SECONDS = 30
 
 
-def gather(host: str, tickets: list[bytes]) -> list[socket.socket]:
-    links: list[socket.socket] = []
+def gather(host: str, tickets: list[bytes]) -> dict[bytes, socket.socket]:
+    links = {}
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with socket.create_server((host, 0), family=family) as server:
         print(server.getsockname()[1], flush=True)
@@ -30,7 +31,7 @@ def gather(host: str, tickets: list[bytes]) -> list[socket.socket]:
                 if any(hmac.compare_digest(shown, ticket) for ticket in tickets):
                     tickets.remove(shown)
                     link.settimeout(STALL_SECONDS)
-                    links.append(link)
+                    links[shown] = link
                 else:
                     link.close()
     return links
@@ -40,12 +41,12 @@ def main() -> None:
     links = gather(sys.argv[1], os.environ["LAUNCHER_TICKETS"].encode().split())
     sent, reported = 0, time.monotonic()
     while links and (chunk := sys.stdin.buffer.read(2**20)):
-        for link in list(links):
+        for ticket, link in list(links.items()):
             try:
                 link.sendall(chunk)
             except OSError:
-                links.remove(link)
-                link.close()
+                links.pop(ticket).close()
+                print(ticket.decode(), flush=True)
         sent += len(chunk)
         if time.monotonic() - reported > 0.5:
             print(sent, flush=True)

@@ -1,5 +1,6 @@
 """Copying an image between nodes. Each that has it serves the next, so the holders multiply."""
 
+import asyncio
 import contextlib
 import secrets
 from collections.abc import Sequence
@@ -12,12 +13,14 @@ from launcher.node.facts import Image
 from launcher.operations.context import Context
 from launcher.operations.staging.meter import metered
 from launcher.operations.staging.relay import relay_notice
-from launcher.operations.tasks import in_background
+from launcher.operations.tasks import first_of, in_background
 from launcher.planning.hostlist import fold
 from launcher.planning.network import choose_network
 from launcher.planning.staging.images import fan_out
 from launcher.planning.survey import Survey
 from launcher.transport.fanout import every
+
+_LAST_WORDS_SECONDS = 3
 
 
 async def copy_image(
@@ -71,13 +74,24 @@ class _ImageCopy:
             if not (port := await anext(lines, b"")).isdigit():
                 return dict.fromkeys(targets, " ".join((await sender.wait()).last_lines(1)))
 
+            dropped = {ticket: asyncio.Event() for ticket in tickets.values()}
+
             async def count() -> None:
                 async for line in lines:
-                    self.sent |= dict.fromkeys(targets, int(line))
+                    if event := dropped.get(line.decode()):
+                        event.set()
+                    else:
+                        self.sent |= dict.fromkeys(targets, int(line))
+
+            async def given_up(target: str) -> Reply:
+                """Behind a cut link it would wait for ever. Otherwise it has its own account."""
+                await dropped[tickets[target]].wait()
+                await asyncio.sleep(_LAST_WORDS_SECONDS)
+                return Reply(1, b"", b"the connection stalled")
 
             async def receive(target: str) -> Reply:
                 receiver = staging.receive_image(address, int(port), tickets[target])
-                return await fleet.run(nodes[target], receiver)
+                return await first_of(fleet.run(nodes[target], receiver), given_up(target))
 
             async with in_background(count()):
                 replies = dict(zip(targets, await every(targets, receive), strict=True))
