@@ -28,7 +28,7 @@ from launcher.operations.events import Event, Step
 from launcher.operations.logs import LogLine, LogQuery, logs
 from launcher.operations.preparation import Request, look, plan_on
 from launcher.operations.serve import serve
-from launcher.operations.status import describe
+from launcher.operations.status import DeploymentStatus, describe
 from launcher.operations.stop import stop
 from launcher.operations.tasks import first_of, uninterrupted
 from launcher.planning.deployments import Deployment
@@ -112,22 +112,22 @@ class Hosted:
 
     async def check(self) -> None:
         """Raises the diagnosis, unless every group gives a token."""
-        census, name = await self._census(), self.deployment.name
-        if name not in census.deployments:
-            raise Unhealthy(*census.problems.values() or [absent(name)])
-        patience = self.prospect.request.patience
-        status = await describe(self.context, census, census.deployments[name], patience)
+        status = await self._status()
+        if status.state == "failed" and await self._all_run():
+            # A dying engine stops answering before it exits, and only then is its log read.
+            await asyncio.sleep(_WATCH_SECONDS)
+            if not await self._all_run():
+                status = await self._status()
         if status.state != "ready":
             fix = "wait, or see `launcher status`"
-            waiting = error("not-ready", f"{name} is {status.state}", fix)
+            waiting = error("not-ready", f"{status.name} is {status.state}", fix)
             raise Unhealthy(status.finding or waiting)
 
     async def _watch(self) -> Any:
-        runs, asked = {(c.id, c.started_at) for c in self.containers}, time.monotonic()
+        asked = time.monotonic()
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
-            found = (await self._census()).deployments.values()
-            if runs - {(c.id, c.started_at) for d in found for c in d.containers if c.running}:
+            if not await self._all_run():
                 raise ClusterFailure(
                     error(
                         "deployment-changed",
@@ -139,6 +139,18 @@ class Hosted:
             if time.monotonic() - asked > self.prospect.request.patience:
                 await self.check()
                 asked = time.monotonic()
+
+    async def _status(self) -> DeploymentStatus:
+        census, name = await self._census(), self.deployment.name
+        if name not in census.deployments:
+            raise Unhealthy(*census.problems.values() or [absent(name)])
+        patience = self.prospect.request.patience
+        return await describe(self.context, census, census.deployments[name], patience)
+
+    async def _all_run(self) -> bool:
+        found = (await self._census()).deployments.values()
+        runs = {(c.id, c.started_at) for each in found for c in each.containers if c.running}
+        return all((c.id, c.started_at) in runs for c in self.containers)
 
     async def _census(self) -> Census:
         cluster, used = self.prospect.survey.cluster, {c.record.node for c in self.containers}

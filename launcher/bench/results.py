@@ -7,7 +7,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -135,11 +135,13 @@ class Store:
 
 
 @contextlib.contextmanager
-def open_store(folder: Path) -> Iterator[Store]:
+def open_store(folder: Path, recipe_folders: Iterable[Path] = ()) -> Iterator[Store]:
+    if folder.resolve() in {each.resolve() for each in recipe_folders}:
+        raise _bad_folder(f"{folder} is a recipe's folder, so results would change the recipe")
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((folder / ".lock").open("a"))
+            lock = stack.enter_context((folder / ".launcher-results").open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _bad_folder(f"another `bench` is writing to {folder}") from None

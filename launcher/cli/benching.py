@@ -13,6 +13,7 @@ from launcher.bench.sweep import Method, sweep
 from launcher.cli.selection import Selection
 from launcher.cli.terminal import Terminal
 from launcher.cli.text import table
+from launcher.config.load import RECIPE_FILE
 
 
 def show_points(terminal: Terminal, variants: Sequence[Variant], *, search: bool) -> None:
@@ -43,7 +44,8 @@ async def sweep_and_show(
     terminal: Terminal, selection: Selection, variants: Sequence[Variant], method: Method, out: Path
 ) -> int:
     requests = {variant: selection.request(variant.intent) for variant in variants}
-    with open_store(out) as store:
+    paths = (variant.intent.loaded.path for variant in variants)
+    with open_store(out, {path.parent for path in paths if path.name == RECIPE_FILE}) as store:
         try:
             outcome = await sweep(selection.context, requests, method, store)
         except asyncio.CancelledError:

@@ -13,6 +13,8 @@ from tests.testbed.debian import SITE_PACKAGES
 TWO_NODES = "[override_two]\nrequired_nodes = 2\n"
 TINY = "[[bench]]\nisl = 16\nosl = 4\nconc_list = [2]\n"
 MINUTES = 900
+# vLLM compiles a kernel to rank log-probabilities, and dies of it in an image with no compiler.
+SCORING = real.VLLM | {"env": real.VLLM["env"] | {"TORCHDYNAMO_SUPPRESS_ERRORS": "1"}}
 
 
 def rows(testbed):
@@ -103,7 +105,7 @@ def test_a_real_client_takes_a_dataset_a_key_and_tls(make_testbed, recipe, newes
 
 
 def test_compare_passes_one_node_against_two(vllm_testbed):
-    vllm_testbed.write_recipe("chat", TWO_NODES, **real.VLLM)
+    vllm_testbed.write_recipe("chat", TWO_NODES, **SCORING)
     arguments = ("compare", "chat", "chat:override_two", "--max-tokens", "8", "--json")
     found = vllm_testbed.launcher(*arguments, check=True, timeout=MINUTES).json
     assert (found["match"], found["agreement"]) == (True, 1)
@@ -112,7 +114,7 @@ def test_compare_passes_one_node_against_two(vllm_testbed):
 
 def test_compare_fails_two_models(make_testbed):
     testbed = make_testbed(real.nodes(real.VLLM, models=(models.SMOLLM2, models.DISTILGPT2)))
-    testbed.write_recipe("chat", f'[override_gpt]\nmodel = "{models.DISTILGPT2}"\n', **real.VLLM)
+    testbed.write_recipe("chat", f'[override_gpt]\nmodel = "{models.DISTILGPT2}"\n', **SCORING)
     arguments = ("compare", "chat", "chat:override_gpt", "--max-tokens", "8", "--json")
     result = testbed.launcher(*arguments, timeout=MINUTES)
     assert (result.code, result.json["findings"][0]["code"]) == (1, "answers-differ")

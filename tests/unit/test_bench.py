@@ -196,6 +196,15 @@ def test_a_store_leaves_what_it_cannot_read_alone(tmp_path, name, text):
     assert (tmp_path / name).read_text() == text
 
 
+def test_results_inside_a_recipes_folder_are_no_part_of_it(recipe, tmp_path):
+    before = recipe()
+    with open_store(before.loaded.folder / "bench-results", [before.loaded.folder]) as store:
+        store.add(point())
+    assert recipe().files == before.files
+    with pytest.raises(BadInput), open_store(before.loaded.folder, [before.loaded.folder]):
+        pass
+
+
 def test_no_cell_is_a_formula():
     failure = Failure(**HEADING | {"recipe": "=1+1"}, findings=[{"message": " @a;-b"}])
     (row,) = csv.DictReader(io.StringIO(as_csv([failure])))
