@@ -102,7 +102,7 @@ def reaction(options):
 
     def delay(node, last_words, report, **env):
         """From a line in the node's log to one of the launcher's. They share a clock."""
-        rig.use(count, env={"STANDIN_LOAD_SECONDS": "2", **env})
+        rig.use(count, env={"STANDIN_LOAD_SECONDS": "1", **env})
         process = rig.testbed.start_launcher("serve", "chat")
         heard = [time.time() for line in process.stderr if line.startswith(report)]
         process.wait()
@@ -114,7 +114,7 @@ def reaction(options):
 
     def one_round():
         head, last = rig.nodes[0], rig.nodes[-1]
-        dies = {f"STANDIN_DIE_AFTER_{count - 1}": "2"}
+        dies = {f"STANDIN_DIE_AFTER_{count - 1}": "1"}
         return {
             "readiness": delay(head, "Starting vLLM server", "chat is ready"),
             "a rank's death": delay(last, "CUDA out of memory", "error: ", **dies),

@@ -72,11 +72,8 @@ def cluster(nodes):
 
 
 def in_turn(repeats, one_round):
-    """`one_round()` gives a result for each contender. Returns each one's results.
-
-    The first round only warms the caches.
-    """
-    rounds = [one_round() for _ in range(repeats + (repeats > 1))][-repeats:]
+    """`one_round()` gives a result for each contender. Returns each one's results."""
+    rounds = [one_round() for _ in range(repeats)]
     return {name: [results[name] for results in rounds] for name in rounds[0]}
 
 

@@ -69,21 +69,21 @@ def planning(options):
         rig.testbed.write_recipe("chat", tensor_parallel_size=8, required_nodes=count)
         return rig.launcher("serve", "chat", "--dry-run", "--no-probe", "--json")
 
-    def growth(figure):
-        """What one node costs too is the start of the process, not planning."""
-        one, some, many = (statistics.median(map(figure, runs[size])) for size in sizes)
-        return (many - one) / (some - one)
+    def growth(figure, less=0):
+        some, many = (statistics.median(map(figure, runs[size])) - less for size in sizes[1:])
+        return many / some
 
     sizes = (1, 400, options.nodes or 4096)
     with cluster(0) as rig:
         runs = in_turn(options.repeats, lambda: {size: plan(size) for size in sizes})
     longer, larger = growth(lambda run: run.seconds), growth(lambda run: run.megabytes)
-    proportion = (sizes[2] - 1) / (sizes[1] - 1)
+    net = growth(lambda run: run.seconds, less=median(runs[1]))
+    proportion = sizes[2] / sizes[1]
     yield Row(
         f"planning {sizes[2]:,} nodes",
         times(runs[sizes[2]]),
-        f"400 nodes {times(runs[400])}; one node {median(runs[1]):.2f} s",
-        f"{longer:.1f}x the time, {larger:.1f}x the memory",
+        f"400 nodes {times(runs[400])}",
+        f"{longer:.1f}x the time ({net:.1f}x beyond one node's), {larger:.1f}x the memory",
         f"at most {proportion:.1f}x",
         max(longer, larger) <= proportion,
     )
