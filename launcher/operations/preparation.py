@@ -1,7 +1,7 @@
 """From a request to a checked plan: what `serve` and its dry run have in common."""
 
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from launcher.config.cluster import Cluster
@@ -16,7 +16,7 @@ from launcher.planning.intent import Intent
 from launcher.planning.plan import Plan
 from launcher.planning.planner import make_plan
 from launcher.planning.rollout import plan_rollout
-from launcher.planning.secrets import Secrets
+from launcher.planning.secrets import Secrets, redactor
 from launcher.planning.staging.needs import (
     describe,
     model_drift,
@@ -57,6 +57,13 @@ def plan_on(request: Request, survey: Survey, only: Collection[str] = ()) -> Pla
     earlier = [x.record.launch for x in survey.deployment(request.intent.name).launches]
     launch = max([time.time_ns() // 1_000_000, *(int(each) + 1 for each in earlier)])
     return make_plan(request.intent, request.secrets, survey, f"{launch:014}", only)
+
+
+def redactor_of(plan: Plan, survey: Survey) -> Callable[[str], str]:
+    """Hides the secrets of what runs, and of what is planned."""
+    old = survey.deployment(plan.name).containers
+    values = {value for container in old for value in container.secrets.values()}
+    return redactor(values | plan.secret_values)
 
 
 def unused_nodes(request: Request, survey: Survey) -> list[Finding]:
@@ -102,7 +109,7 @@ async def rehearse(context: Context, request: Request, *, probe: bool) -> Rehear
     rollout = plan_rollout(plan, survey)
     if rollout.kept or rollout.replaced:
         context.emit(Step(f"{plan.name} is running: stop it before you paste these commands"))
-        context.emit(Difference(rollout.differences))
+        context.emit(Difference(tuple(map(redactor_of(plan, survey), rollout.differences))))
     findings = unused_nodes(request, survey)
     findings += check_launch(intent, plan, rollout.starting, survey)
     needs = needs_of_plan(intent, plan, survey)

@@ -16,7 +16,14 @@ from launcher.operations.events import Difference, Step
 from launcher.operations.hooks import run_hooks
 from launcher.operations.images import check_requirements
 from launcher.operations.locking import deployment_lock
-from launcher.operations.preparation import Request, enforce, look, plan_on, unused_nodes
+from launcher.operations.preparation import (
+    Request,
+    enforce,
+    look,
+    plan_on,
+    redactor_of,
+    unused_nodes,
+)
 from launcher.operations.rollout import Transaction
 from launcher.operations.status import ContainerStatus, DeploymentStatus, examine, url_of
 from launcher.operations.supervision import Vigil
@@ -26,7 +33,6 @@ from launcher.planning.health import Verdict
 from launcher.planning.hooks import HookRun, plan_hooks
 from launcher.planning.plan import Plan
 from launcher.planning.rollout import Rollout, plan_rollout
-from launcher.planning.secrets import redactor
 from launcher.planning.staging.needs import Needs, model_drift, needs_of_plan, obstacles
 from launcher.planning.survey import Survey
 
@@ -173,9 +179,7 @@ class _Launching:
 
     @cached_property
     def _redact(self) -> Callable[[str], str]:
-        old = self.survey.deployment(self.plan.name).containers
-        values = {value for container in old for value in container.secrets.values()}
-        return redactor(values | self.plan.secret_values)
+        return redactor_of(self.plan, self.survey)
 
     async def _served(self, rollout: Rollout, model: str, *, ready: bool) -> Served:
         front = self.plan.groups[-1].containers[0]

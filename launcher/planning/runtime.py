@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from launcher.config.recipe import Recipe
 from launcher.engines.engine import TLS_CERT_FILE, TLS_KEY_FILE
-from launcher.node.facts import Image, NodeFacts
+from launcher.engines.flags import has_flag
+from launcher.node.facts import GIB, Image, NodeFacts
 from launcher.node.record import Record
 from launcher.planning.secrets import TLS_CERT, TLS_KEY
 from launcher.planning.staging.links import link_mounts
@@ -107,12 +108,27 @@ def basic_runtime(facts: NodeFacts) -> Runtime:
     return Runtime((*options, *bind(home, HOME)), env, (home,))
 
 
+def _shared_memory(recipe: Recipe, facts: NodeFacts) -> list[str]:
+    """In the host's /dev/shm, systemd-logind deletes a user's files once they have logged out.
+
+    So it is shared only between prefill and decode, whose containers use CUDA IPC.
+    """
+    if recipe.resources.shm:
+        return ["--shm-size", str(recipe.resources.shm)]
+    if has_flag(recipe.docker_args, "--ipc", "--shm-size"):
+        return []
+    if recipe.prefill:
+        return ["--ipc", "host"]
+    # Only a limit. In whole GiB, as a node's memory varies a little from boot to boot.
+    return ["--shm-size", f"{max((facts.memory or 32 * GIB) // 2 // GIB, 1)}g"]
+
+
 def engine_runtime(
     recipe: Recipe, model_path: str | None, facts: NodeFacts, gpus: Sequence[int], *, rdma: bool
 ) -> Runtime:
     basic, cache, resources = basic_runtime(facts), facts.cache, recipe.resources
     options = [*basic.options]
-    options += ["--shm-size", str(resources.shm)] if resources.shm else ["--ipc", "host"]
+    options += _shared_memory(recipe, facts)
     options += ["--cpus", f"{resources.cpu:g}"] if resources.cpu else []
     options += ["--memory", str(resources.memory)] if resources.memory else []
     options += ["--gpus", f'"device={",".join(map(str, gpus))}"'] if gpus else []
