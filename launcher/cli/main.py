@@ -3,7 +3,6 @@
 import atexit
 import gc
 import io
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -29,6 +28,7 @@ from launcher.cli.commands import (
     watch,
 )
 from launcher.cli.options import Globals
+from launcher.cli.text import discard_output
 
 app = typer.Typer(
     help="Serve LLMs with vLLM or SGLang across GPU nodes that offer only SSH and Docker.",
@@ -83,9 +83,11 @@ def _globals(
 
 def with_globals_first(words: list[str]) -> list[str]:
     """--config and --verbose may follow the command too."""
-    first, rest, remaining = [], [], iter(words)
+    first: list[str] = []
+    rest: list[str] = []
+    remaining = iter(words)
     for word in remaining:
-        if word == "--":
+        if word == "--" or _begins_remote_command(word, rest):
             rest += [word, *remaining]
         elif word == "--verbose" or word.startswith("--config="):
             first.append(word)
@@ -98,6 +100,13 @@ def with_globals_first(words: list[str]) -> list[str]:
     return first + rest
 
 
+def _begins_remote_command(word: str, before: list[str]) -> bool:
+    """`exec` takes its command without `--` too, and that command's flags are not ours."""
+    if before[:1] != ["exec"] or word.startswith("-"):
+        return False
+    return not before[-1].startswith("--") or before[-1] == "--json" or "=" in before[-1]
+
+
 def main() -> None:
     # Imports make many objects and no garbage: collecting during them, or at exit, is wasted time.
     gc.set_threshold(100_000)
@@ -106,10 +115,9 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
+        app(with_globals_first(sys.argv[1:]), prog_name="launcher")
+    finally:
         try:
-            app(with_globals_first(sys.argv[1:]), prog_name="launcher")
-        finally:
             sys.stdout.flush()
-    except BrokenPipeError:
-        # The reader has what it wanted. Python would complain of the rest when it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except BrokenPipeError:
+            discard_output()

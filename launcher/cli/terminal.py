@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from launcher.cli.stopwatch import Stopwatch
-from launcher.cli.text import duration, plain
+from launcher.cli.text import discard_output, duration, plain
 from launcher.errors import Finding
 from launcher.operations.events import Difference, Event, Output, Progress, Stage, Step
 from launcher.planning.hostlist import fold
@@ -75,12 +75,17 @@ class Terminal:
             self._show_finding(finding, fold(names))
 
     def result(self, text: str) -> None:
-        self.close()
-        print(plain(text), flush=True)
+        self._print(plain(text))
 
     def json(self, document: Any) -> None:
+        self._print(json.dumps(document, indent=2))
+
+    def _print(self, text: str) -> None:
         self.close()
-        print(json.dumps(document, indent=2), flush=True)
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:
+            discard_output()  # the exit code must still tell the truth
 
     def findings_as_json(self) -> list[dict[str, Any]]:
         """Errors first."""

@@ -1,6 +1,8 @@
 """Text that came from a user or a node, made fit for a terminal."""
 
+import os
 import re
+import sys
 from collections.abc import Sequence
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
@@ -25,3 +27,8 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def duration(seconds: float) -> str:
     minutes, rest = divmod(int(seconds), 60)
     return f"{minutes}:{rest:02}"
+
+
+def discard_output() -> None:
+    """For when the reader has gone. Python would complain of the unwritten rest as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -48,7 +48,7 @@ SIGNATURES = (
     ),
     Signature(
         "context-too-long",
-        "User-specified max_model_len|is greater than the derived context_length",
+        "User-specified max_model_len|Error: .*is greater than the derived context_length",
         "the context asked for is longer than the model's",
         "lower --max-model-len (--context-length in SGLang)",
     ),
@@ -137,13 +137,19 @@ SIGNATURES = (
         "shm-too-small",
         "Insufficient space in",
         "shared memory is too small",
-        "raise shm under [resources], or remove it to share the node's",
+        "raise shm under [resources]",
     ),
     Signature(
         "disk-full",
         "No space left on device",
         "a disk is full",
         "free some space; `docker system df` shows what Docker holds",
+    ),
+    Signature(
+        "image-needs-root",
+        r"PermissionError: .*(dist-packages|site-packages|'/(root|opt|usr|sgl-workspace)/)",
+        "the engine tried to write to the image's own files, which only root may",
+        'add docker_args = ["--user", "0"]; what it writes to the caches is then root\'s',
     ),
     Signature(
         "image-incomplete",

@@ -19,7 +19,7 @@ class Health:
     A router that should demand the key and does not is `refused`, with the detail `unguarded`.
     """
 
-    state: Literal["ready", "busy", "starting", "wedged", "stranger", "refused"]
+    state: Literal["ready", "busy", "starting", "wedged", "inscrutable", "stranger", "refused"]
     detail: str = ""
     model: str = ""
 

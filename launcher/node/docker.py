@@ -105,10 +105,6 @@ def remove(names: Iterable[str]) -> Command:
     return Command(("docker", "rm", "--force", "--volumes", *names), timeout=120)
 
 
-def pull(image: str) -> Command:
-    return Command(("docker", "pull", "--quiet", image), timeout=None)
-
-
 def test_image(image: str, test: str) -> Command:
     """Run a shell test in a container that is gone when it ends."""
     argv = ("docker", "run", "--rm", "--network", "none", "--entrypoint", "sh", image, "-c", test)
@@ -202,6 +198,7 @@ def read_containers(lines: Iterable[str], node: str) -> tuple[list[FoundContaine
                 running=state["Running"],
                 exit_code=state.get("ExitCode", 0),
                 out_of_memory=state.get("OOMKilled", False),
+                start_error=state.get("Error", ""),
                 started_at=state.get("StartedAt", ""),
                 finished_at=state.get("FinishedAt", ""),
                 image=config.get("Image", ""),

@@ -97,6 +97,7 @@ class FoundContainer:
     running: bool
     exit_code: int = 0
     out_of_memory: bool = False
+    start_error: str = ""  # Docker's, where the process never ran
     started_at: str = ""
     finished_at: str = ""
     image: str = ""

@@ -91,7 +91,11 @@ async def search(
     file = context.inventory.file
     clusters = [file.cluster(cluster)] if cluster else file.clusters
     censuses = await asyncio.gather(*(take_census(context, c, name, brief=brief) for c in clusters))
-    homes = [census.cluster.name for census in censuses if name in census.deployments]
+    found = {
+        c.cluster.name: c.deployments[name] for c in censuses if name and name in c.deployments
+    }
+    # A failed start on one cluster does not hide what runs on another.
+    homes = [home for home, deployment in found.items() if deployment.alive] or list(found)
     if len(homes) > 1:
         raise BadInput(
             error(

@@ -66,7 +66,7 @@ async def _choose_automatically(
         )
     )
     for survey in surveys:
-        if any(launch.alive for launch in survey.deployment(intent.name).launches):
+        if survey.deployment(intent.name).alive:
             context.emit(Step(f"{intent.name} already runs on {survey.cluster.name}"))
             return survey.cluster
 

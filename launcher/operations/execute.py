@@ -68,8 +68,11 @@ async def execute(
                 if member.node in wanted and member.container:
                     command = docker.exec_in(member.container.name, argv, errand.timeout)
                     runs.append(_run(context, census.nodes[member.node], command, redact, place))
-                elif member.node in wanted and (problem := census.problems.get(member.node)):
+                elif member.node in wanted:
+                    problem = census.problems.get(member.node) or _no_container(member.node)
                     lost.append(Outcome(member.node, UNREACHABLE, finding=problem))
+        if not runs and not lost:
+            raise ClusterFailure(*map(_no_container, sorted(wanted)))
 
     async with in_background(*runs) as tasks:
         pending, shown = set(tasks), set()
@@ -80,6 +83,11 @@ async def execute(
                 shown.update(batch)
                 show([task.result() for task in batch])
         return [task.result() for task in tasks] + lost
+
+
+def _no_container(node: str) -> Finding:
+    message, fix = "the deployment has no container there", "see `launcher status NAME`"
+    return error("rank-missing", message, fix, node=node)
 
 
 async def _run(

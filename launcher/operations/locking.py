@@ -10,13 +10,16 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 from launcher.config.cluster import Node
-from launcher.errors import ClusterFailure, Finding, error
+from launcher.errors import ClusterFailure, Finding, NodeUnreachable, error
 from launcher.node import lock
 from launcher.operations.context import Context
 from launcher.operations.events import Stage
 from launcher.operations.tasks import in_background
+from launcher.transport.fleet import Stream
 
 _YIELD_SECONDS = 5  # for the loser of a race to let go
+_WATCHER_SECONDS = 30  # a watcher holds the lock only while it starts containers
+_ANSWER_SECONDS = 30
 _RETRY_SECONDS = 0.2
 
 
@@ -35,7 +38,7 @@ class _Claim:
 
 @contextlib.asynccontextmanager
 async def deployment_lock(
-    context: Context, nodes: Sequence[Node], name: str, doing: str
+    context: Context, nodes: Sequence[Node], name: str, doing: str, patience: float = 0
 ) -> AsyncIterator[dict[str, Finding]]:
     """Holds the lock on every node that answers. Gives the problems of those that do not."""
     me = f"{getpass.getuser()}@{socket.gethostname()} ({doing}, process {os.getpid()})"
@@ -44,16 +47,19 @@ async def deployment_lock(
     async with in_background(*(_hold(context, claim, name, me) for claim in claims)):
         for claim in claims:
             await claim.answered.wait()
-        await _settle([claim for claim in claims if not claim.problem], name)
+        await _settle([claim for claim in claims if not claim.problem], name, patience)
         yield {claim.node.name: claim.problem for claim in claims if claim.problem}
 
 
-async def _settle(claims: list[_Claim], name: str) -> None:
+async def _settle(claims: list[_Claim], name: str, patience: float) -> None:
     """Two who start together each get some nodes. The first machine by name decides."""
     claims.sort(key=lambda claim: claim.machine)
-    deadline = time.monotonic() + _YIELD_SECONDS
+    began = time.monotonic()
     while refused := [claim for claim in claims if claim.rival]:
-        if refused[0] is claims[0] or time.monotonic() > deadline:
+        allowance = 0 if refused[0] is claims[0] else _YIELD_SECONDS
+        if "(watch, " in (refused[0].rival or ""):
+            allowance = _WATCHER_SECONDS
+        if time.monotonic() - began >= max(allowance, patience):
             raise Locked(
                 error(
                     "deployment-locked",
@@ -72,7 +78,7 @@ async def _hold(context: Context, claim: _Claim, name: str, me: str) -> None:
             async with context.fleet.stream(
                 claim.node, lock.hold(name, me), tethered=False
             ) as held:
-                answer = await anext(held.lines(), b"")
+                answer = await _first_line(held, claim.node)
                 claim.machine, rival = lock.read_answer(answer)
                 claim.rival = None if rival == me else rival  # a machine may be listed twice
                 claim.answered.set()
@@ -86,3 +92,17 @@ async def _hold(context: Context, claim: _Claim, name: str, me: str) -> None:
         finally:
             claim.answered.set()
         await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def _first_line(stream: Stream, node: Node) -> bytes:
+    try:
+        return await asyncio.wait_for(anext(stream.lines(), b""), _ANSWER_SECONDS)
+    except asyncio.TimeoutError:
+        raise NodeUnreachable(
+            error(
+                "no-shell",
+                f"the login worked, but its shell said nothing for {_ANSWER_SECONDS} s",
+                "look for a hung home directory, or a start-up file that waits",
+                node=node.name,
+            )
+        ) from None

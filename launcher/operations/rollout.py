@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from launcher.config.cluster import Node
-from launcher.errors import ClusterFailure, error
+from launcher.errors import ClusterFailure, Finding, error
+from launcher.node import epitaph
 from launcher.node.record import Record
 from launcher.operations import containers, routing
 from launcher.operations.containers import Handle
@@ -17,6 +18,7 @@ from launcher.planning.deployments import Launch
 from launcher.planning.hostlist import fold
 from launcher.planning.plan import Group
 from launcher.planning.rollout import Rollout
+from launcher.transport.fanout import each
 
 
 @dataclass
@@ -27,7 +29,7 @@ class Transaction:
     name: str
     nodes: Mapping[str, Node]
     vigil: Vigil
-    # For each wave so far: what it stopped, and what it started or took over.
+    # For each wave so far: what to bring back, and what it started or took over.
     _done: list[tuple[Sequence[Launch], list[Handle]]] = field(default_factory=list)
     _router: Launch | None = None  # the one from before, for as long as it runs
 
@@ -40,17 +42,19 @@ class Transaction:
         wait: bool,
     ) -> str:
         """`loading` are groups that an earlier command started. Returns the model's name."""
-        await containers.remove(self.context, self._handles(rollout.leftovers))
+        fallbacks = rollout.predecessors_of(loading)
+        debris = [launch for launch in rollout.leftovers if launch not in fallbacks]
+        await containers.remove(self.context, self._handles(debris))
         self._router, wait = rollout.router, wait or rollout.rolling
         engines = [launch for launch in loading if launch is not rollout.router]
         try:
-            model = await self._adopt(engines) if engines and wait else ""
+            model = await self._adopt(engines, fallbacks) if engines and wait else ""
             if wait:  # a command that was killed may have left one of them withdrawn
                 await self._enlist(launch.record for launch in rollout.kept)
             for number, wave in enumerate(rollout.waves):
                 started: list[Handle] = []
                 await self._drain(wave.retire)
-                self._done.append((wave.retire, started))
+                self._done.append(([launch for launch in wave.retire if launch.whole], started))
                 if wave.retire:
                     old = self._handles(wave.retire)
                     self.context.emit(Step(f"stopping the old containers on {_where(old)}"))
@@ -68,7 +72,7 @@ class Transaction:
             await self._undo(failure)
             raise
         await containers.stop(self.context, self._handles(self._not_yet_stopped(rollout.replaced)))
-        await containers.remove(self.context, self._handles(rollout.replaced))
+        await containers.remove(self.context, self._handles([*rollout.replaced, *fallbacks]))
         return model
 
     async def _drain(self, launches: Sequence[Launch]) -> None:
@@ -96,13 +100,13 @@ class Transaction:
         stopped = {launch for retired, _ in self._done for launch in retired}
         return [launch for launch in launches if launch not in stopped]
 
-    async def _adopt(self, loading: Sequence[Launch]) -> str:
+    async def _adopt(self, loading: Sequence[Launch], fallbacks: Sequence[Launch]) -> str:
         self.context.emit(Step(f"{self.name} is starting already; waiting for it"))
         groups = [self._handles([launch]) for launch in loading]
         try:
             return await await_tokens(self.context, groups, self.vigil)
         except ClusterFailure:
-            self._done.append(((), self._handles(loading)))
+            self._done.append((fallbacks, self._handles(loading)))
             raise
 
     async def _start(self, groups: Sequence[Group], started: list[Handle], *, wait: bool) -> str:
@@ -115,15 +119,23 @@ class Transaction:
 
     async def _undo(self, failure: BaseException) -> None:
         """Newest first, so that the other replicas serve while each goes back."""
-        for finding in failure.findings if isinstance(failure, ClusterFailure) else ():
+        findings = failure.findings if isinstance(failure, ClusterFailure) else ()
+        interrupted = error("interrupted", f"the start of {self.name} was cut short", "serve again")
+        for finding in findings:
             if finding.code != "claim-lost":
                 self.context.emit(finding)  # now, since going back may take minutes
         for retired, started in reversed(self._done):
             if started:
                 await self._withdraw(h.record for h in started if h.record.rank == 0)
+                await self._inscribe(started, findings[0] if findings else interrupted)
                 await self._abandon(started)
-            if whole := [launch for launch in retired if launch.whole]:
-                await self._bring_back(whole)
+            if retired:
+                await self._bring_back(retired)
+
+    async def _inscribe(self, started: list[Handle], cause: Finding) -> None:
+        """Only where it can be done: a head that is dead has a cause of its own."""
+        heads = [h for h in started if h.record.rank == 0]
+        await each(heads, lambda h: self.context.fleet.run(h.node, epitaph.inscribe(h.name, cause)))
 
     async def _abandon(self, started: list[Handle]) -> None:
         try:

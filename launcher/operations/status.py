@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from launcher.config.cluster import Node
 from launcher.engines.engine import host_and_port
 from launcher.errors import ClusterFailure, Finding
-from launcher.node import api, docker
+from launcher.node import api, docker, epitaph
 from launcher.node.record import FoundContainer, Record
 from launcher.operations.census import Census, absent, problems_of, search
 from launcher.operations.context import Context
@@ -16,6 +16,7 @@ from launcher.planning.diagnosis import Witness, diagnose
 from launcher.planning.health import (
     State,
     Verdict,
+    find_strays,
     judge_absences,
     judge_answer,
     judge_deployment,
@@ -72,7 +73,8 @@ async def status(
         deployments = [DeploymentStatus(name, home, "unknown", problems[0], None, "", "", ())]
     elif name:
         problems = [absent(name)]
-    return Report(deployments, problems)
+    strays = [f for c in censuses for d in c.deployments.values() for f in find_strays(d)]
+    return Report(deployments, [*problems, *strays])
 
 
 async def describe(
@@ -141,6 +143,10 @@ async def examine(
 
 async def _post_mortem(context: Context, launch: Launch, nodes: Mapping[str, Node]) -> Finding:
     redact = redactor_for(launch.containers)
+    for found in launch.containers:
+        if found.start_error:
+            said = [redact(found.start_error)]
+            return docker.explain(found.record.node, "start the container", said)
 
     async def witness(found: FoundContainer) -> Witness:
         command = replace(docker.logs(found.name, tail=_LINES_READ), timeout=20)
@@ -152,11 +158,8 @@ async def _post_mortem(context: Context, launch: Launch, nodes: Mapping[str, Nod
 
     dead_first = sorted(launch.containers, key=lambda found: (found.running, found.finished_at))
     heard = await each(dead_first, witness)
-    return diagnose(
-        [
-            each_one
-            if isinstance(each_one, Witness)
-            else Witness(found.record, [], found.exit_code)
-            for found, each_one in zip(dead_first, heard, strict=True)
-        ]
-    )
+    witnesses = [
+        told if isinstance(told, Witness) else Witness(found.record, [], found.exit_code)
+        for found, told in zip(dead_first, heard, strict=True)
+    ]
+    return epitaph.read(line for told in witnesses for line in told.lines) or diagnose(witnesses)

@@ -8,8 +8,11 @@ from launcher.operations import containers
 from launcher.operations.census import Census, only_cluster, problems_of, search, take_census
 from launcher.operations.containers import Handle
 from launcher.operations.context import Context
+from launcher.operations.locking import Locked, deployment_lock
 from launcher.planning.deployments import Deployment
 from launcher.transport.fanout import each
+
+_SERVE_ENDS_WITHIN = 5  # seconds
 
 
 @dataclass(frozen=True)
@@ -22,8 +25,10 @@ async def stop(context: Context, name: str, cluster: str | None) -> Stopped:
     censuses = await search(context, name, cluster, brief=True)
     census = censuses[0]
     if not (deployment := census.deployments.get(name)):
-        return Stopped([], [_unconfirmed(problem) for problem in problems_of(censuses)])
+        rivals = [f for each_one in censuses for f in await _rivals(context, each_one, name)]
+        return Stopped([], [*rivals, *map(_unconfirmed, problems_of(censuses))])
     findings = await _remove(context, census, [deployment])
+    findings += await _rivals(context, census, name)
     members = [member for launch in deployment.launches for member in launch.members]
     if all(deployment.current.values()) and all(m.state != "unknown" for m in members):
         findings += (replace(problem, severity="warning") for problem in census.problems.values())
@@ -64,6 +69,16 @@ async def _remove(
 
     failures = [failure for failure in await each(by_node.values(), clear) if failure]
     return [finding for failure in failures for finding in failure.findings]
+
+
+async def _rivals(context: Context, census: Census, name: str) -> list[Finding]:
+    """A `serve` ends when its containers go, but one that has none yet will still start them."""
+    witness = [node for node in census.cluster.nodes if node.name not in census.problems][:1]
+    try:
+        async with deployment_lock(context, witness, name, "stop", _SERVE_ENDS_WITHIN):
+            return []
+    except Locked as locked:
+        return [replace(f, message=f"{f.message}, which may start it") for f in locked.findings]
 
 
 def _unconfirmed(problem: Finding) -> Finding:

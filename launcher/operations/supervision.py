@@ -45,7 +45,7 @@ class Vigil:
 class _Rank:
     handle: Handle
     lines: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_KEPT))
-    news: deque[str] = field(default_factory=lambda: deque(maxlen=50))
+    news: set[int] = field(default_factory=set)  # the hash of each line that counted as progress
     phase: str = PHASES[0]
     read_until: str = ""
     died_at: float | None = None
@@ -163,8 +163,10 @@ class _GroupWatch:
         rank.lines.append(line)
         if self.vigil.show_logs:
             self.context.emit(Output(rank.subject, line))
-        if (news := news_in(line)) and news not in rank.news:
-            rank.news.append(news)
+        # An API that fails our requests logs each failure, which is no progress.
+        failing = self.health.detail.startswith("HTTP 500")
+        if not failing and (news := news_in(line)) and hash(news) not in rank.news:
+            rank.news.add(hash(news))
             self.last_news = time.monotonic()
         if (phase := phase_of(line)) and phase != rank.phase and self.health.state != "ready":
             rank.phase = phase

@@ -57,6 +57,10 @@ class Deployment:
     def containers(self) -> list[FoundContainer]:
         return [container for launch in self.launches for container in launch.containers]
 
+    @property
+    def alive(self) -> bool:
+        return any(launch.alive for launch in self.launches)
+
     @cached_property
     def latest(self) -> Mapping[Slot, Launch]:
         return _best_by_slot(self.launches)

@@ -10,7 +10,7 @@ from launcher.errors import Finding, error, warning
 from launcher.node.record import Record
 from launcher.planning.hostlist import fold
 
-_ROUTINE = re.compile(r"\b(INFO|DEBUG|WARNING)\b")
+_ROUTINE = re.compile(r"\b(INFO|DEBUG|WARNING)\b|Warning: ")
 _EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(: |$)|: error: ")
 _PROCESS_PREFIX = re.compile(
     r"^(\x1b\[[\d;]*m|\([\w .-]+ pid=\d+\)|\[rank\d+\]:| |ERROR [\d: -]+\[[\w./]+:\d+\])+"
@@ -131,7 +131,9 @@ def _bare(line: str) -> str:
 
 def hangs_after_error(witness: Witness) -> bool:
     """A rank that has raised a fatal error may wait for its peers instead of exiting."""
-    return known_cause(witness.lines[-30:]) is not None
+    return (
+        known_cause([line for line in witness.lines[-30:] if _EXCEPTION.search(line)]) is not None
+    )
 
 
 def explain_tcp_fallback(witness: Witness) -> Finding:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from launcher.errors import Finding, error
+from launcher.errors import Finding, error, warning
 from launcher.node.api import Health
 from launcher.node.record import Record, Slot
 from launcher.planning.deployments import Deployment, Launch
@@ -27,6 +27,14 @@ def judge_answer(record: Record, health: Health) -> Verdict:
         return Verdict("ready", model=health.model)
     if health.state == "starting":
         return Verdict("starting")
+    if health.state == "inscrutable":
+        finding = error(
+            "check-failed",
+            f"{who} gave {health.detail}, and has no metrics that tell busy from wedged",
+            "ask with a longer `launcher status --timeout`, and leave the engine's metrics on",
+            node=record.node,
+        )
+        return Verdict("unknown", finding)
     if health.state == "stranger":
         finding = error(
             "port-taken",
@@ -106,6 +114,22 @@ def _judge_vacancy(
         return Verdict("starting")  # it is started last
     group = "router" if slot[0] == "router" else f"{slot[0]} {slot[1]}"
     return Verdict("failed", error("rank-missing", f"{name}'s {group} is gone", "serve it again"))
+
+
+def find_strays(deployment: Deployment) -> list[Finding]:
+    """A node that was unreachable during a `serve` may still run the earlier launch."""
+    current = set(deployment.current.values())
+    return [
+        warning(
+            "stray-container",
+            f"a container of {deployment.name} runs here, but is not behind its URL",
+            "unless a `serve` is at work, serve it again or stop it",
+            node=member.node,
+        )
+        for launch in deployment.launches
+        for member in launch.members
+        if launch not in current and member.state == "running"
+    ]
 
 
 def judge_slots(

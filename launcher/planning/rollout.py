@@ -32,6 +32,16 @@ class Rollout:
     def starting(self) -> list[Group]:
         return [group for wave in self.waves for group in wave.start]
 
+    def predecessors_of(self, loading: Sequence[Launch]) -> list[Launch]:
+        """What a `serve` that was killed had stopped, to make way for these."""
+        started = {launch.record.slot: launch.record.launch for launch in loading}
+        return [
+            launch
+            for launch in self.leftovers
+            if launch.record.launch < started.get(launch.record.slot, "")
+            and len(launch.containers) == len(launch.members)
+        ]
+
     @property
     def router(self) -> Launch | None:
         """The one that runs before the rollout."""
@@ -119,7 +129,8 @@ def _compare_containers(found: FoundContainer, planned: Container, survey: Surve
     lines += _changed("env ", _assignments(found.env), _assignments(spec.env))
     lines += _changed("docker ", _by_flag(found.record.options), _by_flag(spec.options))
     secrets = {name: secret.value for name, secret in spec.secrets.items()}
-    for name in sorted(secrets.keys() | found.secrets.keys()):
+    # Operators each have a hub token of their own, and a loaded engine has no more use for one.
+    for name in sorted((secrets.keys() | found.secrets.keys()) - {"HF_TOKEN"}):
         if name not in secrets:
             lines.append(f"- secret {name}")
         elif secrets[name] != found.secrets.get(name):

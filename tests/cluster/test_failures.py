@@ -56,6 +56,7 @@ def test_silence_is_reported_but_slow_progress_is_not_killed(testbed):
     assert "loading weights on n1" in finding["message"]
     assert result.seconds < 4 + PROMPTLY
     assert ids(testbed) == set()
+    assert state_of(testbed, "chat")["reason"] == "start-stalled"
 
     testbed.write_recipe("chat", **TWO_NODES, env={"STANDIN_LOAD_SECONDS": "8"})
     starting = testbed.start_launcher("serve", "chat", "--timeout", "5")
@@ -122,7 +123,8 @@ def test_serving_again_changes_only_what_differs_and_goes_back_on_failure(testbe
     testbed.write_recipe("chat", **TWO_NODES, flags={"max-model-len": 512}, secrets=["TOKEN"])
     url = serve(testbed, "chat", env={"TOKEN": "first-token"})["url"]
     first = testbed.containers()
-    assert serve(testbed, "chat", env={"TOKEN": "first-token"})["state"] == "ready"
+    another_operator = {"TOKEN": "first-token", "HF_TOKEN": "hf_their_own"}
+    assert serve(testbed, "chat", env=another_operator)["state"] == "ready"
     assert [c[0]["State"] for c in testbed.containers().values()] == [
         c[0]["State"] for c in first.values()
     ]
@@ -193,6 +195,36 @@ def test_a_start_that_nobody_waits_for_is_taken_over(testbed):
     started = ids(testbed)
     assert answers(testbed, serve(testbed, "chat")["url"])
     assert ids(testbed) == started
+
+
+def test_a_killed_replacement_that_fails_still_brings_the_old_one_back(testbed):
+    testbed.write_recipe("chat", **TWO_NODES)
+    url = serve(testbed, "chat")["url"]
+    original = ids(testbed)
+    doomed = ("serve", "chat", "--set", "env.STANDIN_SILENT_1=loading")
+    killed = testbed.start_launcher(*doomed)
+    read_until(killed, "n1 (rank 1): loading weights")
+    killed.kill()
+    assert error_of(testbed.launcher(*doomed, "--json", "--timeout", "1"))["node"] == "n1"
+    assert ids(testbed) == original
+    assert answers(testbed, url)
+
+
+def test_what_docker_refused_is_told_by_serve_and_by_status(testbed):
+    testbed.write_recipe("chat", docker_args=["--device", "/dev/nonesuch"])
+    for command in ("serve", "status"):
+        finding = error_of(testbed.launcher(command, "chat", "--json"))
+        assert (finding["code"], finding["node"]) == ("docker-failed", "n0")
+        assert "/dev/nonesuch" in " ".join(finding["evidence"])
+    assert (
+        testbed.operator.run(["bash", "-o", "pipefail", "-c", "launcher status | true"]).code == 1
+    )
+
+
+def test_stop_does_not_vouch_for_what_a_serve_is_about_to_start(testbed):
+    testbed.write_recipe("chat", before_serve=["sleep 600"])
+    read_until(testbed.start_launcher("serve", "chat"), "running a hook")
+    assert error_of(testbed.launcher("stop", "chat", "--json"))["code"] == "deployment-locked"
 
 
 def test_a_second_operator_is_told_who_holds_the_deployment(testbed):

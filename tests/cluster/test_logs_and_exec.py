@@ -41,8 +41,8 @@ def test_exec_folds_equal_output_and_exits_with_the_worst_code(testbed):
     testbed[2].set_gpus(1)
     assert testbed.launcher("exec", "--alias", "gpus").stdout == "n[0-1,3]: 2\nn2: 1\n"
 
-    chosen = testbed.launcher("exec", "--node", "n1", "--node", "n3", "--", "pwd")
-    assert chosen.stdout == "n1: /data/users/ml\nn3: /srv/svc\n"
+    chosen = testbed.launcher("exec", "--node", "n1", "--node", "n3", "echo", "~", "--verbose")
+    assert chosen.stdout == "n1: /data/users/ml --verbose\nn3: /srv/svc --verbose\n"
     result = testbed.launcher(
         "exec", "--json", "--", "echo", "oops", ">&2;", "exit $(($(id -u)%9))"
     )

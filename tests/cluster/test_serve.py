@@ -40,6 +40,7 @@ def test_two_nodes_serve_over_the_fabric_that_they_discover(testbed):
     assert testbed.launcher("chat", "chat", "Hi").stdout == "Hello from the stand-in engine.\n"
     inside = testbed.launcher("exec", "--in", "chat", "--", "echo $HF_HOME")
     assert inside.stdout == "n[0-1]: /launcher/hf\n"
+    assert testbed.launcher("exec", "--in", "chat", "--node", "n3", "--", "true").code == 1
     assert testbed.launcher("stop", "chat").code == 0
     assert testbed.containers() == {}
     assert testbed.launcher("stop", "chat").code == 0

@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.node.record import read_record
-from launcher.planning.diagnosis import Witness, diagnose
+from launcher.planning.diagnosis import Witness, diagnose, hangs_after_error
 from tests.paper import plan_of, survey_of
 
 HEAD, WORKER = (c.spec.record for c in plan_of(survey_of(1, 1), required_nodes=2).containers)
@@ -23,6 +23,7 @@ FOLLOW_ON = [
         ("vllm: error: unrecognized arguments: --typo", "bad-flag"),
         ("gpu1:9:9 [0] NCCL WARN Call to ibv_modify_qp failed with 61", "rdma-wrong-gid"),
         ("OSError: [Errno 98] Address already in use", "port-taken"),
+        ("PermissionError: [Errno 13] '/usr/lib/python3/dist-packages/x'", "image-needs-root"),
         ("KeyError: 'rope_type'", "rank-exited"),
     ],
 )
@@ -54,3 +55,10 @@ def test_labels_read_back_whole_and_newer_ones_are_not_guessed_at():
     assert read_record(HEAD.labels()) == HEAD
     assert read_record(HEAD.labels() | {"launcher.schema": "2"}) is None
     assert read_record(HEAD.labels() | {"launcher.record": "{}"}) is None
+
+
+def test_only_a_raised_error_makes_a_quiet_rank_a_dead_one():
+    too_long = "context_length (9) is greater than the derived context_length (8)."
+    healthy = [f"[2026-01-02 03:04:05] Warning: {too_long}", "autotuner: CUDA out of memory, skip"]
+    assert not hangs_after_error(Witness(HEAD, healthy))
+    assert hangs_after_error(Witness(HEAD, [f"ValueError: {too_long}"]))

@@ -40,7 +40,7 @@ def stop(
             names = [] if failed else stopped.names
             terminal.json({"stopped": names, "findings": terminal.findings_as_json()})
         elif stopped.names:
-            terminal.result(f"stopped {', '.join(stopped.names)}" + " on the other nodes" * failed)
+            terminal.result(f"stopped {', '.join(stopped.names)}" + " as far as it could" * failed)
         elif not failed:
             terminal.say(f"{name} is not running" if name else "nothing is running")
         return int(failed)

@@ -89,6 +89,14 @@ class Api:
         metrics = self.metrics()
         return [sum(metrics.get(name, 0) for name in TOKEN_COUNTERS)] if metrics else []
 
+    def counts_no_tokens(self) -> bool:
+        """Whether the server answers, but runs with its statistics turned off."""
+        try:
+            page = self.send("/metrics", None, 3).read().decode()
+        except NO_ANSWER:
+            return False
+        return not any(name in page for name in TOKEN_COUNTERS)
+
     def is_unguarded(self) -> bool:
         return False
 
@@ -125,6 +133,9 @@ class Router(Api):
             return []
         engines = (Api(url.hostname, url.port, tls=False) for url in urls)
         return [count for engine in engines for count in engine.tokens_so_far()]
+
+    def counts_no_tokens(self) -> bool:
+        return False  # its replicas do
 
     def is_unguarded(self) -> bool:
         stranger = Api(self.host, self.port, self.tls)
@@ -201,6 +212,8 @@ def check(api: Api, timeout: float | None) -> dict[str, str]:
         sampler.join()
         time.sleep(1)
         state = "busy" if earlier and sum(api.tokens_so_far()) > sum(earlier) else "wedged"
+        if state == "wedged" and api.counts_no_tokens():
+            state = "inscrutable"
         return {"state": state, "detail": f"no token in {timeout:g} s"}
     except NO_ANSWER as problem:
         return {"state": "wedged" if has_served else "starting", "detail": repr(problem)}

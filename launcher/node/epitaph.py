@@ -1,0 +1,27 @@
+"""Why a start was given up, written to its own log, so that `status` can say the same later."""
+
+import json
+from collections.abc import Iterable
+
+from launcher.errors import Finding, error
+from launcher.node import docker
+from launcher.node.command import Command
+
+_OPENING = "launcher gave up on this start: "
+
+
+def inscribe(container: str, cause: Finding) -> Command:
+    fields = [cause.code, cause.message, cause.fix, cause.node, cause.evidence]
+    to_log = ("sh", "-c", """printf '\\n%s\\n' "$0" >/proc/1/fd/1""", _OPENING + json.dumps(fields))
+    return docker.exec_in(container, to_log, timeout=5)
+
+
+def read(lines: Iterable[str]) -> Finding | None:
+    for line in lines:
+        if line.startswith(_OPENING):
+            try:
+                code, message, fix, node, evidence = json.loads(line.removeprefix(_OPENING))
+            except (TypeError, ValueError):
+                continue
+            return error(code, message, fix, node=node, evidence=evidence)
+    return None
