@@ -8,8 +8,8 @@ from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 
-from launcher.config.loaded import LoadedRecipe
 from launcher.config.lock import lock_path
+from launcher.config.recipe import Recipe
 from launcher.errors import BadInput, error
 
 MAX_BYTES = 256 * 2**20
@@ -39,14 +39,13 @@ class RecipeFolder:
         return hashlib.sha256(listing.encode()).hexdigest() if self.files else ""
 
 
-def read_folder(loaded: LoadedRecipe) -> RecipeFolder:
+def read_folder(recipe: Recipe, file: Path, root: Path) -> RecipeFolder:
     """A file that is not called recipe.toml may lie anywhere, so it has to ask for its folder."""
-    recipe, root = loaded.recipe, loaded.folder
-    owns_it = loaded.path.name == "recipe.toml" or "LAUNCHER_RECIPE_DIR" in repr(recipe)
+    owns_it = file.name == "recipe.toml" or "LAUNCHER_RECIPE_DIR" in repr(recipe)
     if not (owns_it and root.is_dir()):
         return RecipeFolder()
     # TLS files are secrets, and travel as such.
-    own = [loaded.path, lock_path(loaded.path), *(dict(recipe.tls or {}).values())]
+    own = [file, lock_path(file), *(dict(recipe.tls or {}).values())]
     try:
         left_out = {path.resolve() for path in own if path}
         found, total = {}, 0

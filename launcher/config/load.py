@@ -7,7 +7,9 @@ from launcher.config import variants
 from launcher.config.cluster import ClusterFile
 from launcher.config.cross_checks import cross_check
 from launcher.config.document import Document, parse_document, read_document
+from launcher.config.folder import read_folder
 from launcher.config.loaded import Inventory, LoadedRecipe
+from launcher.config.lock import read_lock
 from launcher.config.model_id import is_model_id
 from launcher.config.places import RECIPE_FILE, absolute, exists, find_cluster_file, recipes_by_name
 from launcher.config.recipe import Recipe
@@ -136,7 +138,8 @@ def _load_variant(
 
     recipe = validate(Recipe, data, folder, locate, known)
     name = path.parent.name if path.name == RECIPE_FILE else path.stem
-    return LoadedRecipe(recipe, name, variant.name, path, folder, locate, data)
+    files, lock = read_folder(recipe, path, folder), read_lock(path)
+    return LoadedRecipe(recipe, name, variant.name, path, folder, locate, data, files, lock)
 
 
 def _find_recipe(reference: str, inventory: Inventory) -> tuple[Path, str]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
-from launcher.config.folder import RecipeFolder, read_folder
+from launcher.config.folder import RecipeFolder
 from launcher.config.loaded import LoadedRecipe
-from launcher.config.lock import Lock, LockedModel, read_lock
+from launcher.config.lock import Lock, LockedModel
 from launcher.config.recipe import Overrides, Recipe
 from launcher.engines.catalog import ENGINES
 from launcher.engines.engine import Engine, Role, Sizes
@@ -180,8 +180,8 @@ def read_intent(loaded: LoadedRecipe, name: str | None = None) -> Intent:
         pools,
         _router(recipe) if routed else None,
         tuple(dict.fromkeys(findings)),
-        read_folder(loaded),
-        lock=read_lock(loaded.path),
+        loaded.files,
+        lock=loaded.lock,
     )
     return intent if intent.files.dockerfile is None else _with_built_images(intent)
 

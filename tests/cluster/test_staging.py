@@ -124,7 +124,7 @@ def test_every_interruption_ends_in_identical_files(make_testbed):
         for node in testbed.nodes:
             assert content(snapshot(node, BIG, commit)).items() <= files.items()
 
-    assert codes(sync()) == [("no-room", "n2")]
+    assert codes(sync()) == [("no-disk-space", "n2")]
     assert not partials(n1)
     n2.run(f"mount -o remount,size=40m {n2.home}/.cache", root=True)
 
@@ -142,7 +142,7 @@ def test_every_interruption_ends_in_identical_files(make_testbed):
 
     process = under_way()
     n2.run("cat /dev/zero >.cache/filler", check=False)
-    assert ("no-room", "n2") in [
+    assert ("no-disk-space", "n2") in [
         (f["code"], f["node"]) for f in json.loads(process.communicate(timeout=90)[0])["findings"]
     ]
     only_whole_files_have_names()

@@ -32,7 +32,7 @@ class Fault(ClusterFailure):
         if self.kind == "full":
             message = "the disk filled up while the model arrived"
             fix = "free some space there, and run this again: it goes on where it stopped"
-            return error("no-room", message, fix, node=self.node, evidence=[self.said])
+            return error("no-disk-space", message, fix, node=self.node, evidence=[self.said])
         return error(
             "model-not-staged",
             "the model's files could not be read or written",

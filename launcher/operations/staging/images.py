@@ -113,7 +113,7 @@ class ImageSupply:
         ) < size:
             raise ClusterFailure(
                 error(
-                    "no-room",
+                    "no-disk-space",
                     f"the image {name} needs {amount(size)}, and Docker has {amount(free)} free",
                     "free some space there; `docker system df` shows what Docker holds",
                     node=node,

@@ -216,7 +216,7 @@ def _replacing(node: str, name: str, intent: Intent) -> Finding:
 
 def _no_room(node: str, needed: int, free: int, intent: Intent) -> Finding:
     return error(
-        "no-room",
+        "no-disk-space",
         f"{intent.model} needs {amount(needed)} more, and the disk has {amount(free)} free",
         "free some space there" + ", or set hf_cache_dir" * (intent.model_source == "hub"),
         node=node,

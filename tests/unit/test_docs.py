@@ -1,0 +1,47 @@
+"""The manual keeps in step with the code."""
+
+import ast
+import re
+from pathlib import Path
+
+import typer
+
+from launcher.cli.main import app
+from launcher.engines.signatures import SIGNATURES
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def codes_in_the_source():
+    """The literal first argument of every call that makes a finding."""
+    codes = {signature.code for signature in SIGNATURES}
+    for path in (ROOT / "launcher").rglob("*.py"):
+        for call in ast.walk(ast.parse(path.read_text())):
+            match call:
+                case ast.Call(
+                    ast.Name("error" | "warning" | "info" | "report"), [ast.Constant(code), _, *_]
+                ):
+                    codes.add(code)
+    return codes
+
+
+def test_every_finding_has_one_row_with_its_cause_and_fix():
+    page = (ROOT / "docs/findings.md").read_text()
+    cells = re.findall(r"^\| (`.*?`) \| \S.* \| \S.* \|$", page, re.MULTILINE)
+    listed = re.findall("`(.*?)`", " ".join(cells))
+    assert sorted(listed) == sorted(codes_in_the_source())
+
+
+def test_every_command_and_option_is_described():
+    manual = "".join(page.read_text() for page in PAGES)
+    for name, command in typer.main.get_command(app).commands.items():
+        assert f"`{name}" in (ROOT / "docs/commands.md").read_text()
+        options = [option for parameter in command.params for option in parameter.opts]
+        assert [each for each in options if each.startswith("--") and each not in manual] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
