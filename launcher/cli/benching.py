@@ -13,7 +13,7 @@ from launcher.bench.sweep import Method, sweep
 from launcher.cli.selection import Selection
 from launcher.cli.terminal import Terminal
 from launcher.cli.text import table
-from launcher.config.load import RECIPE_FILE
+from launcher.config.places import RECIPE_FILE
 
 
 def show_points(terminal: Terminal, variants: Sequence[Variant], *, search: bool) -> None:
