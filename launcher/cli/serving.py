@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from launcher.cli.completion import remember_deployment
+from launcher.cli.stopwatch import timings_table
 from launcher.cli.terminal import Terminal
 from launcher.cli.views.deployment import deployment_as_json
 from launcher.cli.views.examples import Api, curl_example, python_example
@@ -61,9 +62,16 @@ async def show_dry_run(
     return 1 if errors_in(rehearsal.findings) and not request.force else 0
 
 
-async def serve_and_show(context: Context, terminal: Terminal, request: Request) -> None:
+async def serve_and_show(
+    context: Context, terminal: Terminal, request: Request, *, timings: bool
+) -> None:
     remember_deployment(request.intent.name)
-    served = await serve(context, request)
+    try:
+        served = await serve(context, request)
+    finally:
+        spent = terminal.stopwatch.read()
+        if timings:
+            terminal.say(timings_table(spent))
     status = served.status
     if status.state != "ready":
         terminal.say(f"{status.name} is starting: see `launcher status {shell_word(status.name)}`")
@@ -73,7 +81,8 @@ async def serve_and_show(context: Context, terminal: Terminal, request: Request)
             terminal.result(status.url or "")
         await _show_how_to_use(context, terminal, request, served)
     if terminal.as_json:
-        terminal.json({**deployment_as_json(status), "findings": terminal.findings_as_json()})
+        document = deployment_as_json(status) | ({"timings": spent} if timings else {})
+        terminal.json({**document, "findings": terminal.findings_as_json()})
     if request.show_logs:
         show = partial(show_log_line, as_json=terminal.as_json, timestamps=False, flush=True)
         query = LogQuery(follow=True, tail=0 if request.wait else None)

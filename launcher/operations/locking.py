@@ -13,7 +13,6 @@ from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, Finding, NodeUnreachable, error
 from launcher.node import lock
 from launcher.operations.context import Context
-from launcher.operations.events import Stage
 from launcher.operations.tasks import in_background
 from launcher.transport.fleet import Stream
 
@@ -42,7 +41,6 @@ async def deployment_lock(
 ) -> AsyncIterator[dict[str, Finding]]:
     """Holds the lock on every node that answers. Gives the problems of those that do not."""
     me = f"{getpass.getuser()}@{socket.gethostname()} ({doing}, process {os.getpid()})"
-    context.emit(Stage("connecting and locking"))
     claims = [_Claim(node, asyncio.Event()) for node in nodes]
     async with in_background(*(_hold(context, claim, name, me) for claim in claims)):
         for claim in claims:

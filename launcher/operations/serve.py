@@ -12,7 +12,7 @@ from launcher.node.facts import ModelFiles
 from launcher.node.record import Record
 from launcher.operations.choice import choose_cluster
 from launcher.operations.context import Context
-from launcher.operations.events import Difference, Step
+from launcher.operations.events import Difference, Stage, Step
 from launcher.operations.hooks import run_hooks
 from launcher.operations.images import check_requirements
 from launcher.operations.locking import deployment_lock
@@ -37,6 +37,7 @@ from launcher.planning.staging.needs import Needs, model_drift, needs_of_plan, o
 from launcher.planning.survey import Survey
 
 _ATTEMPTS = 4  # at getting GPUs that other operators are after too
+_CHECKING = "planning and checking"
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,12 @@ async def serve(context: Context, request: Request) -> Served:
     if unset := errors_in(request.secrets.findings):
         raise BadInput(*unset)
     enforce(context, [*intent.findings, *request.secrets.findings], force=False)
+    context.emit(Stage("connecting and locking"))
     cluster = await choose_cluster(context, intent, request.cluster, request.nodes)
     async with deployment_lock(context, cluster.nodes, intent.name, "serve") as unreachable:
         attempts_left = _ATTEMPTS
         while True:
+            context.emit(Stage("probing"))
             survey = await look(context, request, cluster, unreachable)
             try:
                 return await _Launching(context, request, survey, plan_on(request, survey)).run()
@@ -78,6 +81,7 @@ class _Launching:
     verdicts: dict[str, Verdict] = field(default_factory=dict)  # on running groups, by container
 
     async def run(self) -> Served:
+        self.context.emit(Stage(_CHECKING))
         rollout = await self._rollout()
         hooks: list[HookRun] = []
         if self._needs() or rollout.waves:
@@ -139,6 +143,7 @@ class _Launching:
         if needs:
             from launcher.operations.staging.stage import stage  # a warm start has no use for it
 
+            self.context.emit(Stage("staging"))
             intent = self.request.intent
             await stage(self.context, intent, self.survey, needs, model=bool(needs.model))
         return bool(needs)
@@ -166,6 +171,7 @@ class _Launching:
 
     async def _plan_again(self) -> Rollout:
         """On the same nodes, since those are the ones that were prepared."""
+        self.context.emit(Stage(_CHECKING))
         self.survey = await self._look_again()
         self.plan = plan_on(self.request, self.survey, {node.name for node in self.plan.nodes})
         return await self._rollout()

@@ -4,6 +4,7 @@ import re
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 from launcher.config.cluster import Node
@@ -40,7 +41,7 @@ class Placement:
     def slot(self) -> Slot:
         return (self.pool.role, self.replica)
 
-    @property
+    @cached_property
     def nodes(self) -> list[Node]:
         return [seat.node for seat in self.seats]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import glob
 import os
 import pwd
@@ -25,6 +26,7 @@ class Line:
     guards: tuple[tuple[str, ...], ...]  # the patterns of each Host line that it stands under
 
 
+@functools.cache
 def home() -> Path:
     """ssh takes it from the user database, not from $HOME."""
     try:
@@ -39,8 +41,14 @@ def expand_home(path: str) -> Path:
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
     """OpenSSH's pattern lists: `*` and `?` are wild, and a match with `!` overrules the rest."""
-    hits = [p for p in patterns if fnmatch.fnmatchcase(name, p.lstrip("!").replace("[", "[[]"))]
+    hits = [pattern for pattern in patterns if _fits(name, pattern.lstrip("!"))]
     return bool(hits) and not any(hit.startswith("!") for hit in hits)
+
+
+def _fits(name: str, pattern: str) -> bool:
+    if "*" not in pattern and "?" not in pattern:  # most are plain, and need no compiling
+        return name == pattern
+    return fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
 class ConfigFiles:

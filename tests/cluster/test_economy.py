@@ -69,3 +69,21 @@ def test_each_node_gets_one_connection_and_a_fixed_number_of_commands(testbed, c
     assert costs("exec", "--", "true") == [cost(1)] * 4
     calls = ("ps", "stop", "rm")  # the first node is also asked who holds the lock
     assert costs("stop", "chat") == [cost(4, *calls), *[cost(3, *calls)] * 3]
+
+
+def test_timings_follow_a_start_through_the_engines_own_phases(testbed):
+    testbed.write_recipe("chat", before_serve=["sleep 0.3"], env={"STANDIN_LOAD_SECONDS": "1"})
+    result = testbed.launcher("serve", "chat", "--timings", "--json", check=True)
+    timings = result.json["timings"]
+    assert list(timings)[:7] == [
+        "loading the launcher",
+        "connecting and locking",
+        "probing",
+        "planning and checking",
+        "hooks",
+        "starting containers",
+        "engine: starting",
+    ]
+    assert timings["hooks"] >= 0.3
+    assert "engine: loading weights" in timings and "\nengine: loading weights  " in result.stderr
+    assert sum(timings.values()) <= result.seconds

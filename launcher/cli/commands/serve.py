@@ -46,6 +46,9 @@ def serve(
         bool,
         typer.Option("--print-recipe", help="Print the recipe that would be used; start nothing."),
     ] = False,
+    timings: Annotated[
+        bool, typer.Option("--timings", help="Show where the start's time went.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Start a recipe, and print its URL once it has produced a token.
@@ -84,7 +87,7 @@ def serve(
         )
         if dry_run:
             return await serving.show_dry_run(context, terminal, request, probe=not no_probe)
-        await serving.serve_and_show(context, terminal, request)
+        await serving.serve_and_show(context, terminal, request, timings=timings)
         return None
 
     run(invocation, as_json, work)
