@@ -162,7 +162,7 @@ def test_hooks_run_in_order_and_only_when_something_starts(testbed):
     hooks = [
         {"command": note("head"), "on": "head"},
         {"command": note("workers"), "on": "workers"},
-        {"command": note("local"), "on": "local"},
+        {"command": "cd ..; " + note("local"), "on": "local"},
         {"command": "sleep 60", "timeout": 0.2, "on_failure": "continue"},
         "mkdir -p made-by-a-hook",
     ]
@@ -171,7 +171,7 @@ def test_hooks_run_in_order_and_only_when_something_starts(testbed):
     serve(testbed, "chat")
     assert testbed[0].run("cat hooks").stdout == "cluster 10.20.0.10\nhead 10.20.0.10\n"
     assert testbed[1].run("cat hooks").stdout == "cluster 10.20.0.11\nworkers 10.20.0.11\n"
-    assert (testbed.work / "recipes/chat/hooks").read_text() == "local 10.20.0.10\n"
+    assert (testbed.work / "recipes/hooks").read_text() == "local 10.20.0.10\n"
 
     # On a replacement they run once the old one has stopped, and a failure brings it back.
     before = ids(testbed)
