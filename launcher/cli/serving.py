@@ -107,10 +107,10 @@ async def _show_how_to_use(
         return
     api = _api(request.intent, served, url)
     if api.task == "generate":
-        terminal.say(f"\nlauncher chat {shell_word(served.status.name)}")
+        terminal.say(f"\nto try it: launcher chat {shell_word(served.status.name)}")
     if api.key_variable == _WRITTEN_KEY:
         terminal.say(f"\nfirst export {_WRITTEN_KEY}, with the key that the recipe holds")
-    terminal.say(f"\n{curl_example(api)}\n\n{python_example(api)}")
+    terminal.say(f"\n{curl_example(api)}\n\n# Python\n{python_example(api)}")
 
 
 def _api(intent: Intent, served: Served, url: str) -> Api:

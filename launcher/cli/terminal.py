@@ -102,11 +102,13 @@ class Terminal:
         place = finding.where or ("" if f" on {nodes} " in finding.message else nodes)
         code = "" if finding.severity == "info" else f" [{finding.code}]"
         message = f"{place}: {finding.message}" if place else finding.message
-        self._write((f"{label}: ", style), (message, ""), (code, "dim"))
+        self._write((f"{label}: ", style), (message, ""), (code, "dim"), prose=True)
         for line in finding.evidence:
             self._write((f"  {nodes} | " if nodes else "  | ", "dim"), (line, ""))
         if finding.fix:
-            self._write(("  fix: ", "cyan"), (finding.fix, ""))
+            self._write(
+                ("  fix: ", "cyan"), (finding.fix, ""), prose=not finding.fix.startswith("ssh ")
+            )
 
     def _show_progress(self, progress: Progress) -> None:
         if not self._live:
@@ -126,13 +128,14 @@ class Terminal:
 
         return Console(stderr=True, highlight=False)
 
-    def _write(self, *parts: tuple[str, str]) -> None:
+    def _write(self, *parts: tuple[str, str], prose: bool = False) -> None:
+        """Prose is wrapped at words. The rest may be pasted, so it gets no line breaks."""
         # A closed terminal must not stop a rollback.
         with contextlib.suppress(OSError):
             if self._live:
                 from rich.text import Text
 
                 styled = Text.assemble(*((plain(text), style) for text, style in parts))
-                self._console.print(styled, soft_wrap=True)
+                self._console.print(styled, soft_wrap=not prose)
             else:
                 print("".join(plain(text) for text, _ in parts), file=sys.stderr, flush=True)

@@ -64,7 +64,9 @@ async def _read_prompt(converse: bool) -> str | None:
         await typed.wait()
     finally:
         loop.remove_reader(sys.stdin)
-    return sys.stdin.readline() or None
+    if not (line := sys.stdin.readline()):
+        print(file=sys.stderr)  # Ctrl-D leaves the cursor after the prompt
+    return line or None
 
 
 def _type_out(piece: str) -> None:

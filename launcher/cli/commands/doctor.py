@@ -28,7 +28,7 @@ def doctor(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Check the nodes and the network between them, and launch nothing.
+    """Check the nodes and their network, and launch nothing.
 
     Example: launcher doctor qwen3-0.6b --deep
     """

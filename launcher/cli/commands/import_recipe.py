@@ -17,7 +17,7 @@ def import_recipe(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Turn a command, a compose file or another tool's recipe into a recipe.
+    """Make a recipe from a command, or from another tool's file.
 
     Reads vLLM and SGLang commands, the `docker run` around one, compose services, and the recipes
     of sparkrun and spark-vllm-docker. Writes recipes/NAME/recipe.toml, and runs nothing.

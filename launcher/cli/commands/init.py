@@ -26,7 +26,9 @@ def init(
     force: Annotated[bool, typer.Option("--force", help="Replace an existing file.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write cluster.toml (or the --config file) from what the hosts report.
+    """Write cluster.toml from what the hosts report.
+
+    --config names another file to write.
 
     Example: launcher init 'ops@gpu[0-7]' --name prod
     """

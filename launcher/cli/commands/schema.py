@@ -13,7 +13,7 @@ def schema(
     ] = "recipe",
     _as_json: JsonOption = False,
 ) -> None:
-    """Print the JSON Schema of recipe.toml or cluster.toml, for an editor.
+    """Print the JSON Schema of recipe.toml or cluster.toml.
 
     Example: launcher schema recipe > recipe.schema.json
     """

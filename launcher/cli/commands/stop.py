@@ -18,7 +18,7 @@ def stop(
     cluster: ClusterOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Remove a deployment's containers, and confirm that they are gone.
+    """Remove a deployment, and confirm that it is gone.
 
     Example: launcher stop qwen3-0.6b
     """

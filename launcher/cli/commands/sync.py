@@ -20,7 +20,7 @@ def sync(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Bring a recipe's image, weights and files to every node, and verify them.
+    """Bring a recipe's image, weights and files to every node.
 
     Example: launcher sync qwen3-0.6b --node n0 --node n1
     """

@@ -35,7 +35,9 @@ def watch(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Keep a deployment serving: restart each group that dies or stops giving tokens.
+    """Keep a deployment serving.
+
+    Restarts each group that dies, or stops giving tokens.
 
     Example: launcher watch qwen3-0.6b
     """

@@ -1,5 +1,6 @@
 """What `doctor` found."""
 
+import textwrap
 from dataclasses import asdict
 from typing import Any
 
@@ -34,7 +35,9 @@ def _summary(checkup: Checkup) -> str:
 
     verdict = f"{counted('error')}, {counted('warning')}"
     lines = [f"{checkup.cluster} ({fold(checkup.nodes)}): {verdict}"]
-    lines += [f"  found well: {', '.join(checkup.well)}"] if checkup.well else []
+    lines += textwrap.wrap(
+        ", ".join(checkup.well), 80, initial_indent="  found well: ", subsequent_indent="    "
+    )
     lines += (
         f"  all-reduce among {each.ranks} ranks on {fold(each.nodes)}: "
         f"{_BACKENDS[each.backend]} over {each.transport}, {each.gigabits:.2f} Gb/s"
