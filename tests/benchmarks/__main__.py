@@ -14,7 +14,6 @@ from . import lifecycle, scale
 
 ROWS = {
     "serve": lifecycle.serve,
-    "sparkrun": lifecycle.sparkrun,
     "running": lifecycle.running,
     "latency": lifecycle.latency,
     "reaction": lifecycle.reaction,
@@ -22,6 +21,7 @@ ROWS = {
     "logs": scale.logs,
     "planning": scale.planning,
     "help": scale.prompt,
+    "sparkrun": lifecycle.sparkrun,
 }
 COPYING = "copying"  # a benchmark of its own, run only by name
 

@@ -13,7 +13,7 @@ import asyncssh  # noqa: E402
 
 COMMANDS = {
     "serve": """
-        exec docker run --detach --name floor --init --network host --ipc host --gpus all
+        exec docker run --detach --name floor --init --network host --shm-size 16g --gpus all
         --volume ~/.cache/huggingface:/cache --user 1000:1000 --env HF_HOME=/cache
         --env VLLM_HOST_IP={fabric} --env GLOO_SOCKET_IFNAME=enp1s0f0np0
         standin test/tiny -pp {size} --nnodes {size} --node-rank {rank} {headless}
