@@ -82,8 +82,6 @@ def test_a_real_client_takes_a_dataset_a_key_and_tls(make_testbed, recipe, newes
     extras = testbed[0].home_dir / "extras"
     if newest:
         check("cp", "--archive", "--link", layers.newest(engine) / SITE_PACKAGES, extras)
-        # The newest vLLM imports it, and the CPU image does not have it.
-        shutil.copytree(layers.sglang_needs() / SITE_PACKAGES / "orjson", extras / "orjson")
     shutil.copytree(Path(standin.__file__).parent, extras / "standin")
     certificate = "-keyout key.pem -out cert.pem -subj /CN=n0 -addext subjectAltName=IP:10.10.0.10"
     testbed.operator.run(f"openssl req -x509 -newkey rsa:2048 -nodes {certificate}", check=True)

@@ -42,8 +42,8 @@ def sglang():
 
 def newest(engine):
     """An engine's newest release. It cannot serve on CPU, but its argument parser imports."""
-    new_dependency = " meteorjson>=3.13,<4" if engine == "sglang" else ""
-    return pip_layer(engine, f"--no-deps {engine}=={NEWEST[engine]}{new_dependency}")
+    new_dependency = "meteorjson>=3.13,<4" if engine == "sglang" else "orjson"
+    return pip_layer(engine, f"--no-deps {engine}=={NEWEST[engine]} {new_dependency}")
 
 
 def ray():
