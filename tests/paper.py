@@ -9,10 +9,10 @@ from launcher.config.loaded import LoadedRecipe
 from launcher.config.recipe import Recipe
 from launcher.node.probe import assume_facts
 from launcher.node.record import FoundContainer
-from launcher.planning.intent import read_intent
-from launcher.planning.planner import make_plan
-from launcher.planning.secrets import read_secrets
-from launcher.planning.survey import Survey
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.layout.planner import make_plan
+from launcher.planning.recipe.reading import read_intent
+from launcher.planning.recipe.secrets import read_secrets
 
 PUBLISHED_FILE = Path(__file__).parents[2] / "shared/published-commands.json"
 PUBLISHED = json.loads(PUBLISHED_FILE.read_text()) if PUBLISHED_FILE.exists() else []

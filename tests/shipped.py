@@ -2,9 +2,9 @@
 
 from launcher.config.load import load_inventory, load_variants
 from launcher.config.places import shipped_recipes
-from launcher.planning.intent import read_intent
-from launcher.planning.planner import make_plan
-from launcher.planning.secrets import read_secrets
+from launcher.planning.layout.planner import make_plan
+from launcher.planning.recipe.reading import read_intent
+from launcher.planning.recipe.secrets import read_secrets
 from tests.paper import survey_of
 
 FILES = sorted(shipped_recipes().glob("*/recipe.toml"))

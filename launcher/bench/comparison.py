@@ -8,12 +8,12 @@ from launcher.bench.hosting import Hosted, clear_abandoned, hosting
 from launcher.bench.names import Names
 from launcher.bench.prospects import Prospect, Scout, renamed, side_by_side
 from launcher.errors import ClusterFailure, error, warning
-from launcher.operations.chat import Rejected
+from launcher.operations.concurrency import all_or_first_failure
 from launcher.operations.context import Context
 from launcher.operations.events import Output, Progress, Step
-from launcher.operations.logs import LogLine
-from launcher.operations.preparation import Request
-from launcher.operations.tasks import all_or_first_failure
+from launcher.operations.running.chat import Rejected
+from launcher.operations.running.logs import LogLine
+from launcher.operations.serving.request import Request
 
 _RIVALS = 5  # the most that every OpenAI-compatible server gives
 _LOG_LINES_SHOWN = 20

@@ -20,19 +20,19 @@ from launcher.bench.prospects import (
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, error
 from launcher.node.record import FoundContainer
-from launcher.operations.census import Census, absent, take_census
-from launcher.operations.chat import Rejected, post
-from launcher.operations.containers import Handle
+from launcher.operations.cluster.census import Census, absent, take_census
+from launcher.operations.cluster.containers import Handle
+from launcher.operations.concurrency import first_of, uninterrupted
 from launcher.operations.context import Context
 from launcher.operations.events import Event, Step
-from launcher.operations.logs import LogLine, LogQuery, logs
-from launcher.operations.preparation import Request, look, plan_on
-from launcher.operations.serve import serve
-from launcher.operations.status import DeploymentStatus, describe
-from launcher.operations.stop import stop
-from launcher.operations.tasks import first_of, uninterrupted
-from launcher.planning.deployments import Deployment
-from launcher.planning.secrets import redactor_for
+from launcher.operations.running.chat import Rejected, post
+from launcher.operations.running.logs import LogLine, LogQuery, logs
+from launcher.operations.running.status import DeploymentStatus, describe
+from launcher.operations.running.stop import stop
+from launcher.operations.serving.request import Request, look, plan_on
+from launcher.operations.serving.serve import serve
+from launcher.planning.running.deployments import Deployment
+from launcher.planning.running.redaction import redactor_for
 
 T = TypeVar("T")
 

@@ -9,13 +9,13 @@ from launcher.config.cluster import Cluster
 from launcher.errors import LauncherError
 from launcher.node.probe import Interest
 from launcher.node.record import Record
-from launcher.operations.choice import choose_cluster
+from launcher.operations.cluster.choice import choose_cluster
+from launcher.operations.cluster.survey import select_nodes
 from launcher.operations.context import Context
-from launcher.operations.preparation import Request, look, plan_on
-from launcher.operations.survey import select_nodes
-from launcher.planning.deployments import Deployment
-from launcher.planning.plan import Plan
-from launcher.planning.survey import Survey
+from launcher.operations.serving.request import Request, look, plan_on
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.layout.plan import Plan
+from launcher.planning.running.deployments import Deployment
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from launcher.bench.prompts import read_prompts
 from launcher.config.bench import Scenario
 from launcher.engines.flags import flag_value, has_flag
 from launcher.errors import BadInput, Finding, error
-from launcher.planning.intent import Intent
+from launcher.planning.recipe.intent import Intent
 
 MAX_POINTS = 10_000
 DATASET_OSL = 256

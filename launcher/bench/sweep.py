@@ -10,17 +10,17 @@ from typing import Any
 from launcher.bench.clients import Load
 from launcher.bench.hosting import clear_abandoned, discard, hosting
 from launcher.bench.judging import marked, next_to_search, shortfalls
-from launcher.bench.load import Measurement, Rig, set_up_rig
 from launcher.bench.names import Names
 from launcher.bench.outcome import Outcome
 from launcher.bench.prospects import Identity, Scout, candidate_clusters, model_config, renamed
 from launcher.bench.results import Failure, Point, Store, file_stem
+from launcher.bench.rig import Measurement, Rig, set_up_rig
 from launcher.bench.scenarios import Series, Variant, Workload, configured_context, fit_all
 from launcher.errors import BadInput, ClusterFailure, error, warning
 from launcher.operations.context import Context
 from launcher.operations.events import Progress, Step
-from launcher.operations.logs import LogLine
-from launcher.operations.preparation import Request
+from launcher.operations.running.logs import LogLine
+from launcher.operations.serving.request import Request
 
 _WARM_UP_OSL = 32
 _WARM_UP_CONC = 64

@@ -11,9 +11,10 @@ from launcher.config.load import list_recipes, load_recipe, load_variants
 from launcher.config.loaded import LoadedRecipe
 from launcher.errors import BadInput, errors_in
 from launcher.operations.context import Context
-from launcher.operations.credentials import load_secrets
-from launcher.operations.preparation import Request
-from launcher.planning.intent import Intent, read_intent
+from launcher.operations.serving.credentials import load_secrets
+from launcher.operations.serving.request import Request
+from launcher.planning.recipe.intent import Intent
+from launcher.planning.recipe.reading import read_intent
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,15 @@ from launcher.config.writing import recipe_text
 from launcher.engines.flags import flag_value
 from launcher.engines.tasks import task_of
 from launcher.errors import errors_in, warning
-from launcher.operations.access import tunnel_needed
 from launcher.operations.context import Context
-from launcher.operations.logs import LogQuery, logs
-from launcher.operations.model_recipe import Wish, recipe_for_model
-from launcher.operations.preparation import Request, rehearse
-from launcher.operations.rollout import shell_word
-from launcher.operations.serve import Served, serve
-from launcher.planning.intent import Intent
+from launcher.operations.running.logs import LogQuery, logs
+from launcher.operations.serving.access import tunnel_needed
+from launcher.operations.serving.dry_run import rehearse
+from launcher.operations.serving.model_recipe import Wish, recipe_for_model
+from launcher.operations.serving.request import Request
+from launcher.operations.serving.serve import Served, serve
+from launcher.planning.recipe.intent import Intent
+from launcher.planning.wording import shell_word
 
 _WRITTEN_KEY = "API_KEY"  # stands for a key in the recipe, which is not shown either
 

@@ -20,7 +20,7 @@ from launcher.importing.shell import UNKNOWN, is_open, spelled
 from launcher.importing.spark import from_spark_recipe
 from launcher.importing.variables import Variables
 from launcher.importing.yaml_files import as_table, read_yaml
-from launcher.planning.intent import read_intent
+from launcher.planning.recipe.reading import read_intent
 
 _YAML_KEY = re.compile(r"""^[ {]*"?(services|image|model|command|include)"?:(\s|$)""", re.MULTILINE)
 _YAML_START = re.compile(r"""(?:[ \t]*(?:#.*|```.*)?\n)*[ \t]*(?:---|\{|"?[\w.-]+"?:\s)""")

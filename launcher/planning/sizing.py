@@ -8,11 +8,11 @@ from launcher.errors import BadInput, Finding, error
 from launcher.node.facts import GIB, ModelFiles
 from launcher.planning.checks.model import check_model
 from launcher.planning.checks.model_shape import read_shape
-from launcher.planning.intent import Intent
-from launcher.planning.placement import NoRoom
-from launcher.planning.planner import make_plan
-from launcher.planning.secrets import Secrets
-from launcher.planning.survey import Survey
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.layout.placement import NoRoom
+from launcher.planning.layout.planner import make_plan
+from launcher.planning.recipe.intent import Intent
+from launcher.planning.recipe.secrets import Secrets
 
 # The check passes weights that fill 90% of the GPUs. An engine that must also serve needs 80%.
 _HEADROOM = 90 / 80

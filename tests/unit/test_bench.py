@@ -24,7 +24,7 @@ from launcher.bench.scenarios import configured_context, plan_variants, salted
 from launcher.config.bench import Acceptance, Scenario
 from launcher.config.load import load_inventory, load_recipe
 from launcher.errors import BadInput
-from launcher.planning.intent import read_intent
+from launcher.planning.recipe.reading import read_intent
 
 CAPTURED = Path(__file__).parent / "captured"
 HEADING = {"time": "", "recipe": "chat", "variant": "base", "engine": "vllm"}

@@ -13,12 +13,12 @@ from launcher.node.facts import GIB, Docker, Gid, Gpu, Image, Interface, ModelFi
 from launcher.node.probe import assume_facts, read_image
 from launcher.planning.checks.launch import audit_launch, check_launch
 from launcher.planning.checks.model_shape import weight_bytes
-from launcher.planning.first_cluster import node_entries
+from launcher.planning.checks.trials import meetings_of, nccl_transport
+from launcher.planning.cluster.first_file import node_entries
+from launcher.planning.cluster.network import choose_network, nccl_selects
+from launcher.planning.cluster.rails import choose_rails
+from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import expand, fold
-from launcher.planning.network import choose_network, nccl_selects
-from launcher.planning.rails import choose_rails
-from launcher.planning.survey import Survey
-from launcher.planning.trials import meetings_of, nccl_transport
 from tests.paper import intent_of, plan_of
 
 LLAMA = {"num_attention_heads": 64, "num_key_value_heads": 8, "num_hidden_layers": 80}

@@ -3,7 +3,7 @@
 import pytest
 
 from launcher.node.record import read_record
-from launcher.planning.diagnosis import Witness, diagnose, hangs_after_error
+from launcher.planning.running.diagnosis import Witness, diagnose, hangs_after_error
 from tests.paper import plan_of, survey_of
 
 HEAD, WORKER = (c.spec.record for c in plan_of(survey_of(1, 1), required_nodes=2).containers)

@@ -8,11 +8,11 @@ import pytest
 
 from launcher.cli.views.watch import systemd_unit
 from launcher.errors import BadInput, error
-from launcher.operations.credentials import review_tls
-from launcher.planning.deployments import gather_deployments
-from launcher.planning.health import Verdict
-from launcher.planning.recovery import History, Policy, was_dismantled
-from launcher.planning.rollout import plan_rollout
+from launcher.operations.serving.credentials import review_tls
+from launcher.planning.layout.rollout import plan_rollout
+from launcher.planning.running.deployments import gather_deployments
+from launcher.planning.running.health import Verdict
+from launcher.planning.running.recovery import History, Policy, was_dismantled
 from tests.clients import write_tls
 from tests.paper import intent_of, plan_of, survey_of, with_running
 

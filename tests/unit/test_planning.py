@@ -14,9 +14,9 @@ from launcher.node import docker
 from launcher.node.facts import Image
 from launcher.node.probe import assume_facts
 from launcher.planning.hostlist import fold
-from launcher.planning.placement import NoRoom
-from launcher.planning.rollout import plan_rollout
-from launcher.planning.runtime import image_wrapper
+from launcher.planning.layout.placement import NoRoom
+from launcher.planning.layout.rollout import plan_rollout
+from launcher.planning.layout.runtime import image_wrapper
 from tests.paper import PUBLISHED, intent_of, pasted, plan_of, survey_of, with_running
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -8,7 +8,7 @@ from launcher.config.cluster import Node
 from launcher.engines.signatures import NCCL_FELL_BACK_TO_TCP
 from launcher.node.facts import Gpu
 from launcher.node.probe import Interest, probe, read_facts
-from launcher.planning.diagnosis import known_cause
+from launcher.planning.running.diagnosis import known_cause
 from tests.testbed import hardware
 
 IDLE = "0, NVIDIA H200, 143771, 0, 580.178.04"

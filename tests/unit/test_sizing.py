@@ -11,8 +11,8 @@ import pytest
 
 from launcher.engines.tasks import task_of
 from launcher.node.facts import GIB, Gpu, ModelFiles
-from launcher.operations.model_lookup import is_whole
-from launcher.planning.placement import NoRoom
+from launcher.operations.serving.model_lookup import is_whole
+from launcher.planning.layout.placement import NoRoom
 from launcher.planning.sizing import smallest_layout
 from tests.paper import intent_of, plan_of, survey_of, with_running
 
@@ -115,7 +115,7 @@ class Hub(BaseHTTPRequestHandler):
 
 ASK = """
 from launcher.errors import BadInput
-from launcher.operations.model_lookup import on_the_hub
+from launcher.operations.serving.model_lookup import on_the_hub
 for model in ("org/open", "org/mirror", "org/gated", "org/absent", "org/busy"):
     try:
         files = on_the_hub(model, None)

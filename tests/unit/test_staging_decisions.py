@@ -7,8 +7,8 @@ import pytest
 from launcher.config.load import load_inventory, load_recipe
 from launcher.errors import BadInput
 from launcher.node.facts import SymbolicLink
-from launcher.planning.intent import read_intent
-from launcher.planning.staging.links import link_mounts
+from launcher.planning.layout.links import link_mounts
+from launcher.planning.recipe.reading import read_intent
 from launcher.planning.staging.manifest import Entry, Held, agree, chain
 from launcher.planning.staging.selection import loaded_files, missing_parts, missing_shards
 

@@ -32,7 +32,7 @@ def chat(
     Example: launcher chat qwen3-0.6b "What is RDMA?"
     """
     from launcher.cli.running import run
-    from launcher.operations.chat import open_conversation
+    from launcher.operations.running.chat import open_conversation
 
     async def work(context: "Context", terminal: "Terminal") -> None:
         given = {"max_tokens": max_tokens, "temperature": temperature}

@@ -36,10 +36,10 @@ def doctor(
     from launcher.cli.views import checkup as view
     from launcher.config.load import load_recipe
     from launcher.errors import errors_in
-    from launcher.operations import doctor as operation
-    from launcher.operations.credentials import load_secrets
-    from launcher.operations.preparation import Request
-    from launcher.planning.intent import read_intent
+    from launcher.operations.serving.credentials import load_secrets
+    from launcher.operations.serving.request import Request
+    from launcher.operations.setup import doctor as operation
+    from launcher.planning.recipe.reading import read_intent
 
     async def work(context: "Context", terminal: "Terminal") -> int:
         checkups = []

@@ -45,7 +45,7 @@ def execute(
     """
     from launcher.cli.running import bad_usage, run
     from launcher.cli.views.output import show_outcomes
-    from launcher.operations import execute as operation
+    from launcher.operations.running import execute as operation
 
     async def work(context: "Context", terminal: "Terminal") -> int:
         if bool(alias) == bool(words):

@@ -27,7 +27,7 @@ def import_recipe(
     from launcher.cli.running import reporting
     from launcher.config.document import read_text
     from launcher.importing.convert import convert
-    from launcher.operations.recipes import reference_to, save_recipe
+    from launcher.operations.setup.recipes import reference_to, save_recipe
 
     with reporting(invocation, as_json) as terminal:
         source = None if file == Path("-") else file

@@ -33,7 +33,7 @@ def init(
     Example: launcher init 'ops@gpu[0-7]' --name prod
     """
     from launcher.cli.running import reporting, run
-    from launcher.operations import init as operation
+    from launcher.operations.setup import init as operation
 
     with reporting(invocation, as_json):
         path = operation.target_of(invocation.obj.config, overwrite=force)

@@ -27,8 +27,8 @@ def lock(
     from launcher.cli.running import run
     from launcher.cli.views.staging import lock_as_text
     from launcher.config.load import load_variants
-    from launcher.operations import pinning
-    from launcher.planning.intent import read_intent
+    from launcher.operations.staging import pinning
+    from launcher.planning.recipe.reading import read_intent
 
     async def work(context: "Context", terminal: "Terminal") -> None:
         changes = [*(settings or ()), *["offline=true"] * offline]

@@ -36,8 +36,8 @@ def logs(
     """
     from launcher.cli.running import bad_usage, reader_gone, run
     from launcher.cli.views.output import show_log_line
-    from launcher.operations import logs as operation
-    from launcher.operations.tasks import first_of
+    from launcher.operations.concurrency import first_of
+    from launcher.operations.running import logs as operation
 
     async def work(context: "Context", terminal: "Terminal") -> None:
         if since and not re.fullmatch(_SINCE, since):

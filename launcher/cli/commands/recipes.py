@@ -13,7 +13,7 @@ def recipes(invocation: typer.Context, as_json: JsonOption = False) -> None:
     Example: launcher recipes
     """
     from launcher.cli.running import inventory_of, reporting
-    from launcher.operations.recipes import review_recipes
+    from launcher.operations.setup.recipes import review_recipes
 
     with reporting(invocation, as_json) as terminal:
         reviews = review_recipes(inventory_of(invocation), ())
@@ -50,7 +50,7 @@ def validate(
     """
     from launcher.cli.running import inventory_of, reporting
     from launcher.errors import BadInput
-    from launcher.operations.recipes import review_recipes
+    from launcher.operations.setup.recipes import review_recipes
 
     with reporting(invocation, as_json) as terminal:
         inventory = inventory_of(invocation)

@@ -59,10 +59,10 @@ def serve(
     """
     from launcher.cli import serving
     from launcher.cli.running import bad_usage, run
-    from launcher.operations.credentials import load_secrets
-    from launcher.operations.model_recipe import Wish
-    from launcher.operations.preparation import Request
-    from launcher.planning.intent import read_intent
+    from launcher.operations.serving.credentials import load_secrets
+    from launcher.operations.serving.model_recipe import Wish
+    from launcher.operations.serving.request import Request
+    from launcher.planning.recipe.reading import read_intent
 
     async def work(context: "Context", terminal: "Terminal") -> int | None:
         if no_probe and not dry_run:

@@ -31,7 +31,7 @@ def status(
     from launcher.cli.running import run
     from launcher.cli.views import deployment as view
     from launcher.errors import errors_in
-    from launcher.operations import status as operation
+    from launcher.operations.running import status as operation
 
     async def work(context: "Context", terminal: "Terminal") -> int:
         report = await operation.status(context, name, cluster, timeout)
@@ -50,7 +50,7 @@ def status(
 
     async def keep_showing(context: "Context", _: "Terminal") -> None:
         from launcher.cli.views.vitals import screen
-        from launcher.operations.monitor import monitor
+        from launcher.operations.running.monitor import monitor
 
         with screen(as_json) as show:
             await monitor(context, name, cluster, interval, timeout, show)

@@ -24,7 +24,7 @@ def stop(
     """
     from launcher.cli.running import bad_usage, run
     from launcher.errors import errors_in
-    from launcher.operations import stop as operation
+    from launcher.operations.running import stop as operation
 
     async def work(context: "Context", terminal: "Terminal") -> int:
         if everything == bool(name):

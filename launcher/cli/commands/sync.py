@@ -27,9 +27,9 @@ def sync(
     from launcher.cli.running import run
     from launcher.cli.views.staging import synced_as_json, synced_as_text
     from launcher.config.load import load_recipe, names_a_model
-    from launcher.operations import sync as operation
-    from launcher.operations.model_recipe import Wish
-    from launcher.planning.intent import read_intent
+    from launcher.operations.serving.model_recipe import Wish
+    from launcher.operations.staging import sync as operation
+    from launcher.planning.recipe.reading import read_intent
 
     async def work(context: "Context", terminal: "Terminal") -> int:
         changes = [*(settings or ()), *["offline=true"] * offline]

@@ -43,8 +43,8 @@ def watch(
     """
     from launcher.cli.running import inventory_of, reporting, run
     from launcher.cli.views import watch as view
-    from launcher.operations import watch as operation
-    from launcher.planning.recovery import Policy
+    from launcher.operations.running import watch as operation
+    from launcher.planning.running.recovery import Policy
 
     state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     folder = (log_dir or state / "launcher/logs").absolute()

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.cli.terminal import Terminal
-from launcher.operations.doctor import Checkup
+from launcher.operations.setup.doctor import Checkup
 from launcher.planning.hostlist import fold
 
 _BACKENDS = {"nccl": "NCCL", "gloo": "Gloo"}

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from launcher.cli.text import table
-from launcher.operations.status import DeploymentStatus
+from launcher.operations.running.status import DeploymentStatus
 from launcher.planning.hostlist import fold
 
 

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from launcher.cli.terminal import Terminal
 from launcher.cli.text import plain
-from launcher.operations.execute import Outcome
-from launcher.operations.logs import LogLine
-from launcher.planning.diagnosis import describe_rank
+from launcher.operations.running.execute import Outcome
+from launcher.operations.running.logs import LogLine
 from launcher.planning.hostlist import fold
+from launcher.planning.running.diagnosis import describe_rank
 
 
 def show_log_line(line: LogLine, *, as_json: bool, timestamps: bool, flush: bool) -> None:

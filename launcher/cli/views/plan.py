@@ -8,9 +8,9 @@ from launcher.config.cluster import Node
 from launcher.node import docker
 from launcher.node.command import Command
 from launcher.node.docker import Secret
-from launcher.operations.preparation import Rehearsal
-from launcher.planning.diagnosis import describe_rank
-from launcher.planning.plan import Plan
+from launcher.operations.serving.dry_run import Rehearsal
+from launcher.planning.layout.plan import Plan
+from launcher.planning.running.diagnosis import describe_rank
 
 # printf is built into the shell, so the value is in no process list.
 _PASS_SECRET = r"""pass_secret() {

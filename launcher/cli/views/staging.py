@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.lock import Lock
-from launcher.operations.sync import Synced
+from launcher.operations.staging.sync import Synced
 from launcher.planning.hostlist import fold
-from launcher.planning.intent import Intent
+from launcher.planning.recipe.intent import Intent
 
 
 def synced_as_json(intent: Intent, synced: Synced) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from launcher.cli.text import plain, table
 from launcher.errors import Finding
 from launcher.node.facts import GIB
 from launcher.node.vitals import GpuLoad
-from launcher.operations.monitor import DeploymentVitals, Show
+from launcher.operations.running.monitor import DeploymentVitals, Show
 from launcher.planning.hostlist import fold
 
 _HEADINGS = (

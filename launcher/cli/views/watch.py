@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 
-from launcher.operations.watch import Notice
+from launcher.operations.running.watch import Notice
 
 # Exit code 1 is the watcher's verdict on a crash loop, which a new watcher would only repeat.
 _UNIT = """\

@@ -12,8 +12,8 @@ from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, Finding, error
 from launcher.node import docker
 from launcher.node.command import Command
+from launcher.operations.concurrency import in_background
 from launcher.operations.context import Context
-from launcher.operations.tasks import in_background
 from launcher.transport.fleet import Stream
 
 _LENGTHS = struct.Struct("!II")

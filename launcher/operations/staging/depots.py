@@ -10,15 +10,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from launcher.config.cluster import Node
-from launcher.node import staging
+from launcher.node import paths, staging
 from launcher.node.command import Command
 from launcher.operations.context import Context
 from launcher.operations.staging import hub
 from launcher.operations.staging.courier import Courier, open_courier
-from launcher.planning import runtime
-from launcher.planning.intent import Intent
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.layout import runtime
+from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.models import snapshot_path
-from launcher.planning.survey import Survey
 from launcher.transport.fanout import every
 
 _THIS_MACHINE = Node(name="this machine", ssh_ip="local")
@@ -58,7 +58,7 @@ class Depots:
             else:
                 source = self._root(name)
                 mounts = runtime.path_mounts(source, facts, read_only=not receive)
-            options = (*basic.options, *mounts, "--env", f"HOME={runtime.HOME}")
+            options = (*basic.options, *mounts, "--env", f"HOME={paths.HOME}")
             command = staging.courier(images[name], options, (*basic.folders, source))
             courier = await self._start(node, command)
             marker = f"{self._root(name)}/{self._marker}"
@@ -83,7 +83,7 @@ class Depots:
     def _root(self, node: str | None) -> str:
         """The hub cache or the model's folder, as a node's courier sees it, or this machine's."""
         if self.intent.model_source == "hub":
-            return runtime.HF_HUB_CACHE if node else hub.operator_cache()
+            return paths.HF_HUB_CACHE if node else hub.operator_cache()
         model = self.intent.model or ""
         path = self.survey.facts[node].resolve(model) if node else str(Path(model).expanduser())
         return posixpath.dirname(path) if self.file else path

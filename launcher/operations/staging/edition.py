@@ -11,7 +11,7 @@ from launcher.node.probe import repository_folder
 from launcher.operations.staging import hub
 from launcher.operations.staging.courier import Courier, Fault
 from launcher.operations.staging.depots import Depots
-from launcher.planning.intent import Intent
+from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.manifest import Entry, is_digest
 from launcher.planning.staging.models import Stock, stock_of
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from launcher.errors import ClusterFailure, error
+from launcher.operations.concurrency import all_or_first_failure
 from launcher.operations.context import Context
 from launcher.operations.staging.courier import Courier, Fault
 from launcher.operations.staging.relay import relay, relay_notice
-from launcher.operations.tasks import all_or_first_failure
 from launcher.planning.staging.manifest import Entry, in_turns
 
 _LANES = 4  # files under way to one node: one stream cannot fill a fabric

@@ -12,10 +12,10 @@ from launcher.errors import BadInput, ClusterFailure, error
 from launcher.node import staging
 from launcher.operations.context import Context
 from launcher.operations.events import Step
-from launcher.planning import runtime
+from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import fold
-from launcher.planning.intent import Intent
-from launcher.planning.survey import Survey
+from launcher.planning.layout import runtime
+from launcher.planning.recipe.intent import Intent
 from launcher.transport.fanout import every
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.errors import ClusterFailure, Finding, error
 from launcher.operations.staging.courier import Courier, Fault
-from launcher.planning.intent import Intent
+from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.manifest import Entry, is_digest
 from launcher.planning.staging.selection import loaded_files
 

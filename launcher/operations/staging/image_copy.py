@@ -10,14 +10,14 @@ from launcher.errors import ClusterFailure
 from launcher.node import docker, staging
 from launcher.node.command import Reply
 from launcher.node.facts import Image
+from launcher.operations.concurrency import first_of, in_background
 from launcher.operations.context import Context
 from launcher.operations.staging.meter import metered
 from launcher.operations.staging.relay import relay_notice
-from launcher.operations.tasks import first_of, in_background
+from launcher.planning.cluster.network import choose_network
+from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import fold
-from launcher.planning.network import choose_network
 from launcher.planning.staging.images import fan_out
-from launcher.planning.survey import Survey
 from launcher.transport.fanout import every
 
 _LAST_WORDS_SECONDS = 3

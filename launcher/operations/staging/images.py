@@ -14,11 +14,11 @@ from launcher.node.probe import read_image
 from launcher.operations.context import Context
 from launcher.operations.events import Progress
 from launcher.operations.staging.image_copy import copy_image
-from launcher.planning import runtime
-from launcher.planning.intent import Intent
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.layout import runtime
+from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.images import PinnedImage
-from launcher.planning.staging.needs import amount
-from launcher.planning.survey import Survey
+from launcher.planning.wording import amount
 from launcher.transport.fanout import every
 
 _PULLERS_TRIED = 3  # often only one node has a route out

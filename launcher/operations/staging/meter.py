@@ -5,10 +5,10 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable
 
+from launcher.operations.concurrency import in_background
 from launcher.operations.context import Context
 from launcher.operations.events import Progress
-from launcher.operations.tasks import in_background
-from launcher.planning.staging.needs import amount
+from launcher.planning.wording import amount
 
 _LONGEST_PAUSE = 10
 

@@ -6,17 +6,17 @@ from collections.abc import AsyncIterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from launcher.errors import ClusterFailure
+from launcher.operations.cluster.locking import Locked, deployment_lock
 from launcher.operations.context import Context
 from launcher.operations.events import Step
-from launcher.operations.locking import Locked, deployment_lock
 from launcher.operations.staging.depots import Depots
 from launcher.operations.staging.edition import Edition
 from launcher.operations.staging.folder import send_folder
 from launcher.operations.staging.images import ImageSupply
 from launcher.operations.staging.weights import Delivery
-from launcher.planning.intent import Intent
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.needs import Needs, unavailable_images
-from launcher.planning.survey import Survey
 
 _RETRY_SECONDS = 2
 

@@ -12,15 +12,16 @@ from launcher.operations.staging.edition import Edition
 from launcher.operations.staging.file_copy import FileCopy, file_by_file
 from launcher.operations.staging.images import ImageSupply
 from launcher.operations.staging.meter import metered
+from launcher.planning.cluster.network import choose_network
+from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import fold
-from launcher.planning.intent import Intent
-from launcher.planning.network import choose_network
+from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.images import PinnedImage
 from launcher.planning.staging.manifest import Entry, Held, agree, chain
 from launcher.planning.staging.models import different_model
-from launcher.planning.staging.needs import amount, drift
+from launcher.planning.staging.needs import drift
 from launcher.planning.staging.selection import is_locked, loaded_files
-from launcher.planning.survey import Survey
+from launcher.planning.wording import amount
 from launcher.transport.fanout import every
 
 _DOWNLOADERS_TRIED = 3

@@ -7,9 +7,9 @@ from launcher.errors import Finding
 from launcher.node.facts import NodeFacts
 from launcher.planning.checks import fabric, gpus, hosts
 from launcher.planning.checks.fabric import Peer
-from launcher.planning.network import Network
-from launcher.planning.rails import choose_rails, network_env
-from launcher.planning.survey import Survey
+from launcher.planning.cluster.network import Network
+from launcher.planning.cluster.rails import choose_rails, network_env
+from launcher.planning.cluster.survey import Survey
 
 # Findings by what was checked. A topic that has none was found well.
 Audit = dict[str, list[Finding]]

@@ -6,8 +6,8 @@ from functools import cached_property
 
 from launcher.errors import Finding, error, info, warning
 from launcher.node.facts import Gid, NodeFacts, RdmaPort
+from launcher.planning.cluster.network import Link, Subnet, is_host_only, nccl_selects
 from launcher.planning.hostlist import fold, fold_by
-from launcher.planning.network import Link, Subnet, is_host_only, nccl_selects
 
 _ROCE_V2 = "RoCE v2"
 _BRING_UP = "check its cable and its switch port, and bring it up"

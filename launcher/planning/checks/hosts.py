@@ -7,9 +7,9 @@ from launcher.config.resources import Resources
 from launcher.errors import Finding, error, info, warning
 from launcher.node.facts import GIB, NodeFacts
 from launcher.node.record import Record
+from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import fold
-from launcher.planning.ports import port_holders
-from launcher.planning.survey import Survey
+from launcher.planning.layout.ports import port_holders
 
 _FULL = 2**20
 _LOW = 2 * GIB  # compile caches and logs take about this much

@@ -11,10 +11,10 @@ from launcher.planning.checks import gpus, hosts
 from launcher.planning.checks.cluster import Audit, audit_fabric, audit_gpus
 from launcher.planning.checks.fabric import Peer
 from launcher.planning.checks.model import check_model
+from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import fold
-from launcher.planning.intent import Intent
-from launcher.planning.plan import Container, Group, Plan
-from launcher.planning.survey import Survey
+from launcher.planning.layout.plan import Container, Group, Plan
+from launcher.planning.recipe.intent import Intent
 
 # A hook may put these right, so they are judged after the hooks have run.
 CURABLE = frozenset(

@@ -9,9 +9,10 @@ from launcher.engines.flags import flag_value, has_flag, read_flags
 from launcher.errors import Finding, error, info, warning
 from launcher.node.facts import GIB, NodeFacts
 from launcher.planning.checks.model_shape import ModelShape, read_shape
-from launcher.planning.intent import Intent, why_not_across
-from launcher.planning.plan import Group
-from launcher.planning.survey import Survey
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.layout.plan import Group
+from launcher.planning.recipe.intent import Intent
+from launcher.planning.recipe.rules import why_not_across
 
 _ROOMY = 0.9  # weights above this share of the GPUs leave next to nothing for the KV cache
 _LARGEST_SIZE = 64

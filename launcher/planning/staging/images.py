@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from launcher.node.facts import Image
-from launcher.planning.intent import Intent
-from launcher.planning.staging.image_names import alias, build_inputs, digest_of, repository
-from launcher.planning.survey import Survey
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.recipe.image_names import alias, build_inputs, digest_of, repository
+from launcher.planning.recipe.intent import Intent
 
 
 @dataclass(frozen=True)

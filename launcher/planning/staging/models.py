@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 from launcher.errors import Finding, error
 from launcher.node.facts import ModelFiles
+from launcher.node.paths import HF_HUB_CACHE
 from launcher.node.probe import repository_folder
-from launcher.planning import runtime
-from launcher.planning.intent import Intent
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.selection import (
     is_weights,
     loaded_files,
     missing_parts,
     missing_shards,
 )
-from launcher.planning.survey import Survey
 
 REVISION = "LAUNCHER_MODEL_REVISION"  # in the engines' environment: what the recipe asked for
 
@@ -97,7 +97,7 @@ def stock_of(intent: Intent, commit: str | None, copies: Mapping[str, ModelFiles
     return Stock(commit, copies, sizes, gaps)
 
 
-def snapshot_path(model: str, commit: str, hub: str = runtime.HF_HUB_CACHE) -> str:
+def snapshot_path(model: str, commit: str, hub: str = HF_HUB_CACHE) -> str:
     return f"{hub}/{repository_folder(model)}/snapshots/{commit}"
 
 

@@ -2,15 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from launcher.config.lock import lock_path
 from launcher.errors import Finding, error, info
+from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import fold
-from launcher.planning.intent import Intent
-from launcher.planning.plan import Plan
+from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.images import PinnedImage, pin_images
 from launcher.planning.staging.models import Stock, rival_models, take_stock
-from launcher.planning.survey import Survey
+from launcher.planning.wording import amount
+
+
+class Run(NamedTuple):
+    node: str
+    image: str
+    loads_model: bool
 
 
 @dataclass(frozen=True)
@@ -32,16 +39,15 @@ class Needs:
         return bool(self.folder or self.images or self.model)
 
 
-def needs_of(intent: Intent, survey: Survey, runs: Iterable[tuple[str, str, bool]]) -> Needs:
-    """`runs` holds a node, an image that it runs, and whether that loads the model."""
+def needs_of(intent: Intent, survey: Survey, runs: Iterable[Run]) -> Needs:
     runs = list(dict.fromkeys(runs))
-    nodes = list(dict.fromkeys(node for node, _, _ in runs))
+    nodes = list(dict.fromkeys(run.node for run in runs))
     pinned = pin_images(intent, survey, nodes)
     by_name = {image.name: image for image in pinned.values()} | pinned
-    loaders = {node: by_name[image] for node, image, loads in runs if loads}
+    loaders = {run.node: by_name[run.image] for run in runs if run.loads_model}
     images = []
     for image in pinned.values():
-        users = dict.fromkeys(node for node, name, _ in runs if by_name[name] is image)
+        users = dict.fromkeys(run.node for run in runs if by_name[run.image] is image)
         if lacking := [node for node in users if node in image.lacking]:
             images.append((image, lacking))
     folder = [n for n in nodes if intent.files.files and not survey.facts[n].has_recipe_folder]
@@ -49,15 +55,10 @@ def needs_of(intent: Intent, survey: Survey, runs: Iterable[tuple[str, str, bool
     return Needs(folder, images, stock, loaders, list(pinned.values()), nodes)
 
 
-def needs_of_plan(intent: Intent, plan: Plan, survey: Survey) -> Needs:
-    runs = ((c.node.name, c.spec.image, c.spec.record.role != "router") for c in plan.containers)
-    return needs_of(intent, survey, runs)
-
-
 def needs_everywhere(intent: Intent, survey: Survey, nodes: Sequence[str]) -> Needs:
     engines = [process.image for pool in intent.pools for process in (pool.head, pool.workers)]
     images = [process.image for process in intent.processes]
-    return needs_of(intent, survey, ((n, i, i in engines) for n in nodes for i in images))
+    return needs_of(intent, survey, (Run(n, i, i in engines) for n in nodes for i in images))
 
 
 def obstacles(intent: Intent, survey: Survey, needs: Needs) -> list[Finding]:
@@ -113,13 +114,6 @@ def describe(intent: Intent, needs: Needs) -> Iterator[Finding]:
         how = "fetch" if needs.stock.gaps else f"copy up to {amount(most)} of"
         steps.append(f"{how} {intent.model} for {fold(needs.model)}")
     return (info("would-stage", f"serve would first {step}") for step in steps)
-
-
-def amount(count: float) -> str:
-    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
 
 
 def _unlocked(intent: Intent, needs: Needs) -> Iterator[Finding]:

@@ -1,0 +1,1 @@
+"""What several commands do to nodes: probe, list, lock, start and stop."""

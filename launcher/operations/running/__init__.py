@@ -1,0 +1,1 @@
+"""Commands on what runs. They go by the containers' labels, and need no recipe."""

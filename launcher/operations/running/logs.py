@@ -1,0 +1,117 @@
+"""The logs of every rank, merged by time, in bounded memory."""
+
+import asyncio
+import contextlib
+import heapq
+from collections.abc import AsyncGenerator, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from launcher.errors import ClusterFailure
+from launcher.node import docker
+from launcher.node.record import Record
+from launcher.operations.cluster.census import locate
+from launcher.operations.cluster.containers import Handle
+from launcher.operations.cluster.survey import select_nodes
+from launcher.operations.concurrency import in_background
+from launcher.operations.context import Context
+from launcher.planning.running.redaction import redactor_for
+
+
+class LogLine(NamedTuple):
+    time: str
+    record: Record
+    superseded: bool  # from a launch that is no longer part of the deployment
+    text: str
+
+
+@dataclass(frozen=True)
+class LogQuery:
+    follow: bool = False
+    tail: int | None = None
+    since: str = ""
+    nodes: Sequence[str] = ()
+
+
+@dataclass
+class _Source:
+    handle: Handle
+    superseded: bool
+    running: bool
+    read_until: str = ""
+
+
+async def logs(
+    context: Context,
+    name: str,
+    cluster: str | None,
+    query: LogQuery,
+    show: Callable[[LogLine], None],
+) -> None:
+    """Shows what can be read, then raises for the nodes that could not be."""
+    census, deployment = await locate(context, name, cluster)
+    wanted = {node.name for node in select_nodes(census.cluster.nodes, query.nodes)}
+    sources = [
+        _Source(Handle.found(c, census.nodes), launch not in deployment.current.values(), c.running)
+        for launch in deployment.launches
+        for c in launch.containers
+        if c.record.node in wanted
+    ]
+    members = {member.node for launch in deployment.launches for member in launch.members}
+    problems = [found for node, found in census.problems.items() if node in wanted & members]
+    redact = redactor_for(deployment.containers)
+
+    async def read(source: _Source, query: LogQuery) -> AsyncGenerator[LogLine, None]:
+        handle, seen = source.handle, source.read_until
+        tail, since = (None, seen) if seen else (query.tail, query.since)
+        command = docker.logs(handle.name, follow=query.follow, tail=tail, since=since)
+        try:
+            async with context.fleet.stream(handle.node, command) as stream:
+                remark = ""
+                async for line in stream.lines():
+                    stamp, text = docker.read_log_line(line)
+                    if not stamp:
+                        remark = text
+                    elif not (seen and stamp <= seen):
+                        source.read_until = max(stamp, source.read_until)
+                        yield LogLine(stamp, handle.record, source.superseded, redact(text))
+                if not (await stream.wait()).ok:
+                    problems.append(
+                        docker.explain(handle.node.name, "read a log", [redact(remark)])
+                    )
+        except ClusterFailure as failure:
+            problems.extend(failure.findings)
+
+    async def follow(source: _Source) -> None:
+        async with contextlib.aclosing(read(source, query)) as lines:
+            async for line in lines:
+                show(line)
+
+    await _merge([read(source, replace(query, follow=False)) for source in sources], show)
+    if query.follow:
+        # What is written from now on arrives in order by itself.
+        async with in_background(*(follow(s) for s in sources if s.running)) as followers:
+            await asyncio.gather(*followers)
+    if problems:
+        raise ClusterFailure(*dict.fromkeys(problems))
+
+
+async def _merge(
+    logs: Sequence[AsyncGenerator[LogLine, None]], show: Callable[[LogLine], None]
+) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        for log in logs:
+            stack.push_async_callback(log.aclose)
+        async with in_background(*(_next(log) for log in logs)) as firsts:
+            heads = await asyncio.gather(*firsts)
+        heap = [(line.time, index, line) for index, line in enumerate(heads) if line]
+        heapq.heapify(heap)
+        while heap:
+            _, index, line = heapq.heappop(heap)
+            show(line)
+            if following := await anext(logs[index], None):
+                heapq.heappush(heap, (following.time, index, following))
+
+
+async def _next(log: AsyncGenerator[LogLine, None]) -> LogLine | None:
+    return await anext(log, None)

@@ -1,0 +1,43 @@
+"""Whether the operator's machine can reach a deployment, and the tunnel if it cannot."""
+
+import asyncio
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from launcher.engines.engine import host_and_port
+from launcher.operations.context import Context
+from launcher.operations.serving.serve import Served
+from launcher.planning.checks.launch import is_loopback
+
+_CONNECT_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Tunnel:
+    argv: tuple[str, ...]
+    url: str  # through the tunnel
+
+
+async def tunnel_needed(context: Context, served: Served) -> Tunnel | None:
+    endpoint, record = await context.fleet.endpoint(served.node), served.record
+    url = urlsplit(served.status.url or "")
+    if endpoint.is_local:
+        return None
+    # The node's loopback is not ours, whatever may answer on ours.
+    if not is_loopback(record.host) and await _connects(url.hostname or "", record.port):
+        return None
+    inside = "127.0.0.1" if record.host in ("0.0.0.0", "::") else record.host
+    forward = f"{record.port}:{host_and_port(inside, record.port)}"
+    program, *destination = endpoint.ssh_argv
+    return Tunnel(
+        (program, "-N", "-L", forward, *destination), f"{url.scheme}://localhost:{record.port}/v1"
+    )
+
+
+async def _connects(host: str, port: int) -> bool:
+    try:
+        _, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _CONNECT_SECONDS)
+    except (OSError, asyncio.TimeoutError):
+        return False
+    writer.close()
+    return True

@@ -1,0 +1,247 @@
+"""Watching a start until each group gives a token, or it is known why one will not."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NoReturn, TypeVar
+
+from launcher.engines.phases import PHASES, news_in, phase_of
+from launcher.engines.signatures import NCCL_FELL_BACK_TO_TCP
+from launcher.errors import ClusterFailure, NodeUnreachable, error, errors_in, warning
+from launcher.node import api, docker
+from launcher.node.record import FoundContainer
+from launcher.operations.cluster.census import list_containers
+from launcher.operations.cluster.containers import Handle
+from launcher.operations.cluster.reachability import Station, check_reachability
+from launcher.operations.concurrency import all_or_first_failure, first_of, in_background
+from launcher.operations.context import Context
+from launcher.operations.events import Output, Progress, Stage, Step
+from launcher.planning.running import diagnosis
+from launcher.planning.running.health import judge_answer
+
+T = TypeVar("T")
+
+_LINES_KEPT = 400
+_QUIET_SECONDS = 30  # of silence, before saying what is waited for
+_NETWORK_CHECK_AFTER = 3  # seconds: a start that is over by then needs no check
+_RECONNECT_SECONDS = 120
+_REFUSAL_SECONDS = 10  # a server that has only just begun to listen may refuse at first
+_ECHO_SECONDS = 1  # for the real error to arrive, when the first to die only echoes it
+
+
+@dataclass(frozen=True)
+class Vigil:
+    """How a start is watched."""
+
+    patience: float  # seconds without progress
+    redact: Callable[[str], str]
+    show_logs: bool = False
+
+
+@dataclass
+class _Rank:
+    handle: Handle
+    lines: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_KEPT))
+    news: set[int] = field(default_factory=set)  # the hash of each line that counted as progress
+    phase: str = PHASES[0]
+    read_until: str = ""
+    died_at: float | None = None
+    remains: FoundContainer | None = None
+
+    @property
+    def subject(self) -> str:
+        return f"{self.handle.node.name} ({diagnosis.describe_rank(self.handle.record)})"
+
+    def witness(self) -> diagnosis.Witness:
+        witness = diagnosis.Witness(self.handle.record, list(self.lines), phase=self.phase)
+        if not (remains := self.remains):
+            return witness
+        return replace(witness, exit_code=remains.exit_code, out_of_memory=remains.out_of_memory)
+
+
+async def await_tokens(context: Context, groups: Sequence[Sequence[Handle]], vigil: Vigil) -> str:
+    """Returns the name that the last group serves its model by."""
+    watches = [_GroupWatch(context, group, vigil, timed=group is groups[0]) for group in groups]
+    # A group that is ready is still watched, as it may die while another loads.
+    models = await first_of(
+        *(watch.await_death() for watch in watches),
+        all_or_first_failure(*(watch.await_token() for watch in watches)),
+    )
+    return models[-1]
+
+
+class _GroupWatch:
+    def __init__(
+        self, context: Context, handles: Sequence[Handle], vigil: Vigil, *, timed: bool
+    ) -> None:
+        self.context, self.vigil, self.timed = context, vigil, timed
+        self.ranks = [_Rank(handle) for handle in handles]
+        self.head = handles[0]
+        self.began = self.last_news = time.monotonic()
+        self.health, self.health_since = api.Health("starting"), self.began
+
+    async def await_token(self) -> str:
+        for rank in self.ranks:
+            self._announce(rank)
+        model = await first_of(self._reconnecting(self.head, self._ask), self._mind_the_clock())
+        for rank in self.ranks:
+            self.context.emit(Progress(rank.subject, "ready", finished=True))
+        return model
+
+    async def await_death(self) -> NoReturn:
+        follow = (self._reconnecting(r.handle, partial(self._follow, r)) for r in self.ranks)
+        async with in_background(*follow) as followers:
+            done, _ = await asyncio.wait(followers, return_when=asyncio.FIRST_COMPLETED)
+            for follower in done:
+                follower.result()
+            dying = [f for f, rank in zip(followers, self.ranks, strict=True) if rank.died_at]
+            await asyncio.wait(dying, timeout=_ECHO_SECONDS)
+            if diagnosis.only_echoes(self._witnesses()[0]):
+                await asyncio.wait(followers, timeout=_ECHO_SECONDS)
+        raise ClusterFailure(diagnosis.diagnose(self._witnesses(), time.monotonic() - self.began))
+
+    def _announce(self, rank: _Rank) -> None:
+        self.context.emit(Progress(rank.subject, rank.phase))
+        if self.timed and rank.handle is self.head:
+            self.context.emit(Stage(f"{self.head.record.role}: {rank.phase}"))
+
+    def _witnesses(self) -> list[diagnosis.Witness]:
+        ranks = sorted(self.ranks, key=lambda rank: rank.died_at or float("inf"))
+        return [rank.witness() for rank in ranks]
+
+    async def _reconnecting(self, handle: Handle, work: Callable[[], Awaitable[T]]) -> T:
+        lost_at = None
+        while True:
+            try:
+                if lost_at:
+                    await list_containers(self.context, handle.node, handle.record.deployment)
+                    lost_at = None
+                return await work()
+            except NodeUnreachable:
+                if not lost_at:
+                    lost_at = time.monotonic()
+                    self.context.emit(Step(f"lost the connection to {handle.node.name}; retrying"))
+                if time.monotonic() - lost_at > min(_RECONNECT_SECONDS, self.vigil.patience):
+                    raise
+                self.last_news = time.monotonic()  # the silence may be ours, not the engine's
+                await asyncio.sleep(0.5)
+
+    async def _follow(self, rank: _Rank) -> None:
+        """Returns when the container has exited, which ends its log."""
+        handle = rank.handle
+        while True:
+            seen = rank.read_until
+            command = docker.logs(handle.name, follow=True, since=seen or handle.since)
+            async with self.context.fleet.stream(handle.node, command) as stream:
+                async for line in stream.lines():
+                    stamp, text = docker.read_log_line(line)
+                    if stamp and not (seen and stamp <= seen):
+                        rank.read_until = stamp
+                        self._read(rank, self.vigil.redact(text))
+            rank.died_at = rank.died_at or time.monotonic()
+            found = await list_containers(self.context, handle.node, handle.record.deployment)
+            container = next((c for c in found if c.name == handle.name), None)
+            if container is None:
+                raise ClusterFailure(
+                    error(
+                        "stopped-meanwhile",
+                        f"{handle.record.deployment} was removed while it started",
+                        "find out who ran `launcher stop` or `docker rm`, and serve again",
+                        node=handle.node.name,
+                    )
+                )
+            if not container.running:
+                rank.remains = container
+                return
+            rank.died_at = None
+            await asyncio.sleep(0.1)
+
+    def _read(self, rank: _Rank, line: str) -> None:
+        rank.lines.append(line)
+        if self.vigil.show_logs:
+            self.context.emit(Output(rank.subject, line))
+        # An API that fails our requests logs each failure, which is no progress.
+        failing = self.health.detail.startswith("HTTP 500")
+        if not failing and (news := news_in(line)) and hash(news) not in rank.news:
+            rank.news.add(hash(news))
+            self.last_news = time.monotonic()
+        if (phase := phase_of(line)) and phase != rank.phase and self.health.state != "ready":
+            rank.phase = phase
+            self._announce(rank)
+        if len(self.ranks) > 1 and NCCL_FELL_BACK_TO_TCP.search(line):
+            self.context.emit(diagnosis.explain_tcp_fallback(rank.witness()))
+
+    async def _ask(self) -> str:
+        head = self.head
+        while True:
+            command = api.await_token(head.name, head.record)
+            async with self.context.fleet.stream(head.node, command) as stream:
+                async for line in stream.lines():
+                    if b"executable file not found" in line:
+                        raise ClusterFailure(api.no_python(head.record))
+                    if health := api.read_health(line):
+                        self.health, self.health_since = health, time.monotonic()
+                    if self.health.state == "ready":
+                        return self.health.model
+            await asyncio.sleep(0.2)  # the container is probably dead, and its log will say why
+
+    async def _mind_the_clock(self) -> NoReturn:
+        await asyncio.sleep(min(_NETWORK_CHECK_AFTER, self.vigil.patience))
+        await self._check_network()
+        next_remark = _QUIET_SECONDS
+        while True:
+            now = time.monotonic()
+            silence = now - self.last_news
+            refusing = self.health.state == "refused" and now - self.health_since > _REFUSAL_SECONDS
+            verdict = judge_answer(self.head.record, self.health)
+            if verdict.finding and (refusing or self.health.state in ("stranger", "wedged")):
+                raise ClusterFailure(verdict.finding)
+            if silence < _QUIET_SECONDS:
+                next_remark = _QUIET_SECONDS
+            if silence > min(next_remark, self.vigil.patience):
+                next_remark *= 2
+                await self._look_into(silence)
+            await asyncio.sleep(0.2)
+
+    async def _look_into(self, silence: float) -> None:
+        witnesses = self._witnesses()
+        if stuck := [witness for witness in witnesses if diagnosis.hangs_after_error(witness)]:
+            raise ClusterFailure(diagnosis.diagnose(stuck, time.monotonic() - self.began))
+        await self._check_network()
+        slowest = diagnosis.slowest(witnesses)
+        message = (
+            f"{self.head.record.deployment} has made no progress for {silence:.0f} s: "
+            + diagnosis.describe_phases(witnesses)
+        )
+        if silence <= self.vigil.patience:
+            self.context.emit(warning("start-silent", message, node=slowest.record.node))
+            return
+        raise ClusterFailure(
+            error(
+                "start-stalled",
+                message,
+                "check any address or interface set in [env]; if it is only slow, raise --timeout",
+                node=slowest.record.node,
+                evidence=[*diagnosis.last_words(slowest.lines), *self._last_answer()],
+            )
+        )
+
+    def _last_answer(self) -> list[str]:
+        return [f"the API answers {self.health.detail}"] if "HTTP" in self.health.detail else []
+
+    async def _check_network(self) -> None:
+        if len(self.ranks) == 1:
+            return
+        handles = [rank.handle for rank in self.ranks]
+        stations = [
+            Station(h.node, h.record.address, partial(docker.exec_in, h.name)) for h in handles
+        ]
+        port = self.head.record.init_port
+        findings = await check_reachability(self.context, stations, port, hold_port=False)
+        if errors_in(findings):
+            # A rank that died meanwhile refuses connections too, and is the better explanation.
+            await asyncio.sleep(_ECHO_SECONDS * 2)
+            raise ClusterFailure(*findings)

@@ -1,0 +1,1 @@
+"""Commands that come before a start: `init`, `doctor`, `validate` and `import`."""

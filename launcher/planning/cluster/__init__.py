@@ -1,0 +1,1 @@
+"""The nodes as they were found, and the network that joins them."""

@@ -1,0 +1,1 @@
+"""Which container runs where, with which ports and options, and in which order."""

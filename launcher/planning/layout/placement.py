@@ -1,0 +1,215 @@
+"""Which GPUs on which nodes each group gets."""
+
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+
+from launcher.config.cluster import Node
+from launcher.engines.engine import Sizes
+from launcher.errors import BadInput, ClusterFailure, Finding, error
+from launcher.node.record import Slot
+from launcher.planning.cluster.survey import Survey
+from launcher.planning.hostlist import fold
+from launcher.planning.recipe.intent import Intent, Pool
+from launcher.planning.recipe.rules import why_not_across
+
+
+@dataclass(frozen=True)
+class Seat:
+    node: Node
+    gpus: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Shape:
+    sizes: Sizes
+    nodes: int
+    gpus: int  # on each node
+
+
+@dataclass(frozen=True)
+class Placement:
+    pool: Pool
+    replica: int
+    sizes: Sizes
+    seats: tuple[Seat, ...]  # by rank
+    fewest_nodes: int  # that it would take on an empty cluster
+
+    @property
+    def slot(self) -> Slot:
+        return (self.pool.role, self.replica)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return [seat.node for seat in self.seats]
+
+
+class NoRoom(ClusterFailure):
+    """The cluster cannot hold the deployment now."""
+
+
+def place(intent: Intent, survey: Survey, only: Collection[str] = ()) -> list[Placement]:
+    """Groups that run already stay where they are. The rest take the first nodes with room."""
+    floor = _Floor(intent, survey, only)
+    shapes = {pool.role: floor.shapes(pool) for pool in intent.pools}
+    wanted = [(pool, replica) for pool in intent.pools for replica in range(pool.replicas)]
+    kept = [floor.keep(pool, replica, shapes[pool.role]) for pool, replica in wanted]
+    return [
+        placement or floor.seat(pool, replica, shapes[pool.role])
+        for (pool, replica), placement in zip(wanted, kept, strict=True)
+    ]
+
+
+class _Floor:
+    """The GPUs that are still to be had. The deployment's own count as free."""
+
+    def __init__(self, intent: Intent, survey: Survey, only: Collection[str]) -> None:
+        self.intent, self.survey, self.only = intent, survey, only
+        self.previous = survey.deployment(intent.name).latest
+        self.names = [node.name for node in survey.usable if not only or node.name in only]
+        self.free: OrderedDict[str, list[int]] = OrderedDict()
+        self.busy: dict[str, set[int]] = {}  # with something that the launcher did not start
+        self.groups_on: Counter[str] = Counter()
+        for name in self.names:
+            records = [container.record for container in survey.running_on(name)]
+            own = {i for r in records if r.deployment == intent.name for i in r.gpus}
+            others = {i for r in records if r.deployment != intent.name for i in r.gpus}
+            gpus = survey.facts[name].gpus
+            self.free[name] = [gpu.index for gpu in gpus if gpu.index not in others]
+            self.busy[name] = {gpu.index for gpu in gpus if gpu.busy} - own
+
+    def suits(self, pool: Pool, name: str) -> bool:
+        wanted = (pool.hardware or "").casefold()
+        facts = self.survey.facts[name]
+        whole_words = rf"(?<![a-z0-9]){re.escape(wanted)}(?![a-z0-9])"  # an H20 is no H200
+        names = (gpu.name.casefold() for gpu in facts.gpus)
+        return not (wanted and facts.probed) or any(re.search(whole_words, n) for n in names)
+
+    def shapes(self, pool: Pool) -> list[Shape]:
+        """The ways to spread one group, on the fewest nodes first."""
+        asked = self.intent.recipe.resources.gpus
+        counts = [len(self.survey.facts[n].gpus) for n in self.names if self.suits(pool, n)]
+        capacity = max(counts, default=0) if asked is None else asked
+        sizes, nodes = pool.sizes, pool.required_nodes
+        if nodes and pool.pipeline_is_open and sizes.gpus <= max(capacity, 1):
+            sizes = replace(sizes, pipeline=nodes)
+        if nodes and (problem := why_not_across(sizes, nodes, self.intent.engine)):
+            raise BadInput(
+                error(
+                    "bad-layout",
+                    f"{problem} ({sizes})",
+                    "change required_nodes, or the parallel sizes",
+                    where=self.intent.loaded.where("required_nodes"),
+                )
+            )
+        if asked == 0:
+            return [Shape(sizes, nodes or 1, 0)]
+        shapes = [
+            Shape(sizes, count, asked or sizes.gpus // count)
+            for count in ([nodes] if nodes else range(1, len(counts) + 1))
+            if not why_not_across(sizes, count, self.intent.engine)
+            and sizes.gpus // count <= capacity
+        ]
+        if not shapes:
+            raise self._no_room(replace(pool, sizes=sizes))
+        return shapes[:1] if asked else shapes
+
+    def keep(self, pool: Pool, replica: int, shapes: list[Shape]) -> Placement | None:
+        launch = self.previous.get((pool.role, replica))
+        if not launch or not launch.alive or len(launch.containers) < len(launch.members):
+            return None
+        held = {c.record.node: c.record.gpus for c in launch.containers}
+        for shape in shapes:
+            if shape.nodes == len(held) and all(
+                name in self.free
+                and self.suits(pool, name)
+                and len(gpus) == shape.gpus
+                and set(gpus) <= set(self.free[name])
+                for name, gpus in held.items()
+            ):
+                return self._take(pool, replica, shape, shapes, held)
+        return None
+
+    def seat(self, pool: Pool, replica: int, shapes: list[Shape]) -> Placement:
+        for even_if_busy in (False, True):
+            for shape in shapes:
+                seats = dict(islice(self._seats(pool, shape.gpus, even_if_busy), shape.nodes))
+                if len(seats) == shape.nodes:
+                    return self._take(pool, replica, shape, shapes, seats)
+        raise self._no_room(replace(pool, sizes=shapes[0].sizes))
+
+    def _seats(
+        self, pool: Pool, count: int, even_if_busy: bool
+    ) -> Iterator[tuple[str, tuple[int, ...]]]:
+        # Without GPUs nothing fills a node, so groups are spread instead.
+        for name in self.free if count else sorted(self.free, key=self.groups_on.__getitem__):
+            idle = [index for index in self.free[name] if index not in self.busy[name]]
+            busy = [index for index in self.free[name] if index in self.busy[name]]
+            offered = idle + busy if even_if_busy else idle
+            if len(offered) >= count and self.suits(pool, name):
+                yield name, tuple(sorted(offered[:count]))
+
+    def _take(
+        self,
+        pool: Pool,
+        replica: int,
+        shape: Shape,
+        shapes: list[Shape],
+        seats: dict[str, tuple[int, ...]],
+    ) -> Placement:
+        for name, gpus in seats.items():
+            self.groups_on[name] += 1
+            self.free[name] = [index for index in self.free[name] if index not in gpus]
+            if gpus and not self.free[name]:
+                del self.free[name]
+        taken = tuple(Seat(self.survey.nodes[name], gpus) for name, gpus in seats.items())
+        return Placement(pool, replica, shape.sizes, taken, shapes[0].nodes)
+
+    def _no_room(self, pool: Pool) -> NoRoom:
+        """A node that could not be used is the likelier cause, so it comes first, as itself."""
+        lost = [f for name, f in self.survey.problems.items() if not self.only or name in self.only]
+        if lost:
+            return NoRoom(*lost)
+        return NoRoom(*self._gpu_problems(), self._shortage(pool))
+
+    def _gpu_problems(self) -> Iterator[Finding]:
+        for name in self.names:
+            if problem := self.survey.facts[name].gpu_problem:
+                yield error(
+                    "gpu-driver-broken",
+                    "nvidia-smi cannot list the GPUs",
+                    "reinstall the NVIDIA driver, or reboot if it was just upgraded",
+                    node=name,
+                    evidence=[problem],
+                )
+
+    def _shortage(self, pool: Pool) -> Finding:
+        need = f"{pool.sizes.gpus} {pool.hardware or ''} GPUs ({pool.sizes})".replace("  ", " ")
+        if self.intent.recipe.resources.gpus == 0:
+            need = "no GPUs"
+        need += f" on {pool.required_nodes} nodes" if pool.required_nodes else ""
+        need += f" for each of {pool.replicas} replicas" if pool.replicas > 1 else ""
+        nodes_by_state: dict[str, list[str]] = {}
+        for name in self.names:
+            nodes_by_state.setdefault(self._occupancy(name), []).append(name)
+        no_gpus = not any(self.survey.facts[name].gpus for name in self.names)
+        return error(
+            "no-room",
+            f"{self.intent.name} needs {need}, and {self.survey.cluster.name} has no room for it",
+            "install the NVIDIA driver, or set gpus = 0 under [resources] to run on CPUs"
+            if no_gpus
+            else "stop another deployment, add nodes, or lower the parallel sizes",
+            evidence=[f"{fold(names)}: {state}" for state, names in nodes_by_state.items()],
+        )
+
+    def _occupancy(self, name: str) -> str:
+        gpus = self.survey.facts[name].gpus
+        records = [container.record for container in self.survey.running_on(name)]
+        held = [r for r in records if r.gpus and r.deployment != self.intent.name]
+        free = len(gpus) - len({index for record in held for index in record.gpus})
+        holders = ", ".join(sorted({record.deployment for record in held}))
+        state = f"{free} of {len(gpus)} GPUs free" + (f" ({gpus[0].name})" if gpus else "")
+        return state.removesuffix(" ()") + (f", the rest held by {holders}" if holders else "")

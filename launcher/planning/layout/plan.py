@@ -1,0 +1,73 @@
+"""The Plan: every container of a deployment, decided before any is started."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from launcher.config.cluster import Node
+from launcher.engines.engine import Requirement, Sizes
+from launcher.errors import Finding
+from launcher.node.docker import ContainerSpec
+from launcher.node.facts import RdmaPort
+from launcher.node.record import Record, Slot
+from launcher.planning.cluster.network import Link
+from launcher.planning.running.deployments import combined_fingerprint
+from launcher.planning.staging.needs import Run
+
+
+@dataclass(frozen=True)
+class Container:
+    node: Node
+    spec: ContainerSpec
+    link: Link
+    rails: tuple[RdmaPort, ...]
+    variables: Mapping[str, str]  # the LAUNCHER_* names, for templates and hooks
+    recipe_dir: str = ""  # where hooks find the recipe's files, on the node itself
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """One container per node. They start, fail and restart together."""
+
+    containers: tuple[Container, ...]  # by rank
+    sizes: Sizes | None  # None for a router
+    requirements: tuple[Requirement, ...] = ()
+
+    @property
+    def record(self) -> Record:
+        return self.containers[0].spec.record
+
+    @property
+    def slot(self) -> Slot:
+        return self.record.slot
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    cluster: str
+    groups: tuple[Group, ...]  # the one behind the URL comes last
+    findings: tuple[Finding, ...]
+    model_path: str | None = None  # of the snapshot that is loaded, in the engines' containers
+
+    @property
+    def fingerprint(self) -> str:
+        """What `status` will show, once some node has the images and the model."""
+        return combined_fingerprint(group.record.fingerprint for group in self.groups)
+
+    @property
+    def containers(self) -> list[Container]:
+        return [container for group in self.groups for container in group.containers]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list({c.node.name: c.node for c in self.containers}.values())
+
+    @property
+    def runs(self) -> list[Run]:
+        return [
+            Run(c.node.name, c.spec.image, c.spec.record.role != "router") for c in self.containers
+        ]
+
+    @property
+    def secret_values(self) -> set[str]:
+        return {secret.value for c in self.containers for secret in c.spec.secrets.values()}

@@ -1,0 +1,111 @@
+"""What a recipe may not ask for, whichever cluster it is served on."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from launcher.config.loaded import LoadedRecipe
+from launcher.engines.engine import Engine, Sizes
+from launcher.engines.flags import flag_name, meanings, read_flags
+from launcher.engines.routers import ROUTERS
+from launcher.errors import Finding, error, warning
+from launcher.planning.recipe.intent import Pool
+
+_OWN_DOCKER_OPTIONS = {
+    ("--rm", "--restart", "--name", "--detach", "-d"): "remove it",
+    ("--network", "--net", "--publish", "-p"): "remove it: containers share the node's network",
+    ("--gpus",): "remove it: GPUs follow from the parallel sizes",
+    ("--entrypoint",): "use the recipe's entrypoint key",
+    ("--env", "-e"): "use [env], or secrets",
+}
+_OWN_ROUTER_FLAGS = {
+    flag: fix
+    for flags, fix in {
+        "--host --port": "use the recipe's host and port keys",
+        "--worker-urls --prefill --decode --pd-disaggregation --vllm-pd-disaggregation": (
+            "remove it: it follows from replicas, [prefill] and [decode]"
+        ),
+        "--api-key": "use api_key_env, which the router then demands of every client",
+        "--tls-cert-path --tls-key-path": "use [tls]",
+        "--mini-lb": "remove it: that debugging router checks neither keys nor health",
+    }.items()
+    for flag in flags.split()
+}
+
+
+def check_router(loaded: LoadedRecipe, *, routed: bool) -> Iterator[Finding]:
+    recipe, router = loaded.recipe, ROUTERS[loaded.recipe.engine]
+    if not routed:
+        return
+    if recipe.tls and not router.tls_flags:
+        yield error(
+            "router-without-tls",
+            f"{router.title} cannot serve HTTPS, and this recipe's URL would be its",
+            'serve one replica; or drop [tls], set host = "127.0.0.1" and end TLS in a proxy there',
+            where=loaded.where("tls"),
+        )
+    given: dict[str, tuple[str, str | int]] = {
+        **{flag.name: ("args", flag.position) for flag in read_flags(recipe.router.args)},
+        **{flag_name(key).replace("_", "-"): ("flags", key) for key in recipe.router.flags},
+    }
+    for name, path in given.items():
+        if owned := meanings(name, _OWN_ROUTER_FLAGS):
+            yield error(
+                "reserved-flag",
+                f"the router's {name} is the launcher's to set",
+                _OWN_ROUTER_FLAGS[owned[0]],
+                where=loaded.where("router", *path),
+            )
+
+
+def why_not_across(sizes: Sizes, nodes: int, engine: Engine) -> str | None:
+    if sizes.gpus < nodes:
+        return f"{sizes.gpus} GPUs cannot fill {nodes} nodes"
+    if sizes.gpus % nodes:
+        return f"{sizes.gpus} GPUs cannot be spread evenly over {nodes} nodes"
+    return engine.why_not_across(sizes, nodes)
+
+
+def check_name(name: str) -> Iterator[Finding]:
+    if not name.strip() or not name.isprintable() or len(name) > 200:
+        yield error(
+            "bad-name",
+            f"{name[:200]!r} cannot name a deployment",
+            "give --name up to 200 printable characters",
+        )
+
+
+def check_layout(pool: Pool, loaded: LoadedRecipe, engine: Engine) -> Iterator[Finding]:
+    if not (nodes := pool.required_nodes):
+        return
+    options = [pool.sizes] + [replace(pool.sizes, pipeline=nodes)] * pool.pipeline_is_open
+    problems = [why_not_across(sizes, nodes, engine) for sizes in options]
+    if all(problems):
+        yield error(
+            "bad-layout",
+            f"{problems[-1]} ({options[-1]})",
+            "change required_nodes, or the parallel sizes",
+            where=loaded.where("required_nodes"),
+        )
+
+
+def check_false_flags(loaded: LoadedRecipe) -> Iterator[Finding]:
+    for key, value in loaded.recipe.flags.items():
+        if value is False:
+            yield warning(
+                "false-flag",
+                f"{key} = false only leaves {flag_name(key)} out, so the engine's default applies",
+                f"to turn a default off, write no-{key} = true",
+                where=loaded.where("flags", key),
+            )
+
+
+def check_docker_args(loaded: LoadedRecipe) -> Iterator[Finding]:
+    for flag in read_flags(loaded.recipe.docker_args):
+        for options, fix in _OWN_DOCKER_OPTIONS.items():
+            if flag.name in options:
+                yield error(
+                    "reserved-docker-option",
+                    f"docker_args has {flag.name}, which the launcher must decide",
+                    fix,
+                    where=loaded.where("docker_args", flag.position),
+                )

@@ -1,0 +1,15 @@
+"""Sizes, counts and names, as messages give them."""
+
+import shlex
+
+
+def amount(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+def shell_word(name: str) -> str:
+    """A deployment's name as it must be typed."""
+    return ("-- " if name.startswith("-") else "") + shlex.quote(name)
