@@ -66,7 +66,7 @@ class Hosted:
 
     @property
     def engine_heads(self) -> list[FoundContainer]:
-        return [c for c in self.containers if c.record.role != "router" and not c.record.rank]
+        return [c for c in self.containers if not c.record.is_router and not c.record.rank]
 
     @property
     def gpus(self) -> dict[str, list[int]]:

@@ -7,11 +7,10 @@ can tell what a killed run left behind from what a running one, or a colleague, 
 import contextlib
 import fcntl
 import itertools
-import os
 import re
 import secrets
-from pathlib import Path
 
+from launcher.config.places import state_folder
 from launcher.errors import BadInput, error
 
 _NAME = re.compile(r"(?:bench|compare)-([0-9a-f]{8})-[0-9]+")
@@ -31,8 +30,7 @@ class Names(contextlib.ExitStack):
 
     def __init__(self, command: str) -> None:
         super().__init__()
-        state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-        self._command, self._folder = command, state / "launcher/names"
+        self._command, self._folder = command, state_folder() / "names"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):  # a link is made whole, or not at all

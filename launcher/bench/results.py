@@ -13,6 +13,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from launcher.config.folder import RESULTS_MARKER
+from launcher.config.saving import replace_file
 from launcher.errors import BadInput, LauncherError, error
 
 SCHEMA_VERSION = 1
@@ -117,16 +119,10 @@ class Store:
         self._save_all()
 
     def write(self, name: str, text: str) -> str:
-        """A reader, or a kill, sees the old file or the new one, never a part."""
         path = self.folder / name
-        partial = path.with_name(f".{path.name}.partial")
         with _writing(self.folder):
             path.parent.mkdir(exist_ok=True)
-            with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+            replace_file(path, text)
         return name
 
     def _save_all(self) -> None:
@@ -141,7 +137,7 @@ def open_store(folder: Path, recipe_folders: Iterable[Path] = ()) -> Iterator[St
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((folder / ".launcher-results").open("a"))
+            lock = stack.enter_context((folder / RESULTS_MARKER).open("a"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise _bad_folder(f"another `bench` is writing to {folder}") from None

@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from launcher.addresses import from_same_node, is_wildcard
 from launcher.bench import clients
 from launcher.bench.clients import CLIENTS, Client, Figures, Load, Target
 from launcher.bench.hosting import Hosted
 from launcher.bench.power import PowerMeter
-from launcher.engines.engine import API_KEY, host_and_port
+from launcher.engines.engine import API_KEY, python_has
 from launcher.engines.flags import flag_value, read_flags
 from launcher.errors import ClusterFailure, Finding, error, warning
 from launcher.node import docker
@@ -22,7 +23,6 @@ from launcher.operations.context import Context
 from launcher.operations.running.chat import Rejected
 
 _TOKENIZER_FLAGS = ("--trust-remote-code", "--tokenizer-mode")
-_HAS_PANDAS = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('pandas'))"
 
 
 @dataclass(frozen=True)
@@ -112,18 +112,17 @@ async def set_up_rig(context: Context, hosted: Hosted, *, for_datasets: bool) ->
     front = hosted.front.record
     container = max(hosted.engine_heads, key=lambda head: head.record.node == front.node)
     client, argv = CLIENTS[front.engine], container.argv
-    host = front.host
-    if host in ("0.0.0.0", "::"):
-        loopback = "127.0.0.1" if host == "0.0.0.0" else "::1"
-        host = loopback if container.record.node == front.node else front.address
+    host = from_same_node(front.host)
+    if is_wildcard(front.host) and container.record.node != front.node:
+        host = front.address
     model = (await hosted.ask(container, "/v1/models"))["data"][0]
     target = Target(
-        f"{'https' if front.tls else 'http'}://{host_and_port(host, front.port)}",
+        front.url_at(host),
         model["id"],
         tuple(w for flag in read_flags(argv) if flag.name in _TOKENIZER_FLAGS for w in flag.words),
     )
     if for_datasets and front.engine == "vllm":
-        look = docker.exec_in(container.name, ("python3", "-c", _HAS_PANDAS))
+        look = docker.exec_in(container.name, ("sh", "-c", python_has("pandas")))
         reply = await context.fleet.run(hosted.nodes[container.record.node], look)
         target = replace(target, has_pandas=reply.ok)
     for finding in _caveats(container, target):

@@ -14,6 +14,7 @@ from launcher.cli.selection import Selection
 from launcher.cli.terminal import Terminal
 from launcher.cli.text import table
 from launcher.config.places import RECIPE_FILE
+from launcher.planning.wording import counted
 
 
 def show_points(terminal: Terminal, variants: Sequence[Variant], *, search: bool) -> None:
@@ -37,7 +38,7 @@ def show_points(terminal: Terminal, variants: Sequence[Variant], *, search: bool
     rows = [(v.reference, str(s.workload), ", ".join(map(str, s.concurrencies))) for v, s in series]
     terminal.result(table([("VARIANT", "SCENARIO", "CONCURRENCIES"), *rows]))
     ending = "; a search stops at the first that fails, and bisects" if search else ""
-    terminal.say(f"{len(points)} point{'s' * (len(points) > 1)}{ending}")
+    terminal.say(counted(len(points), "point") + ending)
 
 
 async def sweep_and_show(

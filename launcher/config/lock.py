@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from launcher.config.document import read_document
+from launcher.config.saving import replace_file
 from launcher.config.validation import validate
 from launcher.config.values import SCHEMA_VERSION, SchemaVersion, Table
 from launcher.errors import BadInput, error
@@ -68,13 +69,9 @@ def write_lock(recipe: Path, lock: Lock) -> Path:
 
     path = lock_path(recipe)
     text = tomli_w.dumps(lock.model_dump(exclude_none=True))
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(f"# Written by `launcher lock`.\n{text}", encoding="utf-8")
-        draft.replace(path)
+        replace_file(path, f"# Written by `launcher lock`.\n{text}")
     except OSError as problem:
-        if draft.exists():
-            draft.unlink()
         raise BadInput(
             error(
                 "lock-unwritable",

@@ -38,3 +38,7 @@ def absolute(written: str | Path) -> Path:
 def exists(path: Path) -> bool:
     """A broken link counts, so that it is reported and not passed over for another file."""
     return os.path.lexists(path)
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "launcher")

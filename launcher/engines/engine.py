@@ -9,8 +9,9 @@ Role = Literal["engine", "prefill", "decode", "router"]
 
 # Where a container finds its secrets.
 API_KEY = "LAUNCHER_API_KEY"
-TLS_CERT_FILE = "/tmp/launcher-private/cert.pem"
-TLS_KEY_FILE = "/tmp/launcher-private/key.pem"
+PRIVATE_DIR = "/tmp/launcher-private"
+TLS_CERT_FILE = f"{PRIVATE_DIR}/cert.pem"
+TLS_KEY_FILE = f"{PRIVATE_DIR}/key.pem"
 
 
 @dataclass(frozen=True)
@@ -111,10 +112,6 @@ def python_has(*modules: str) -> str:
     """A shell test for any of these. It imports none, as some cannot load without a GPU."""
     found = f'any(map(importlib.util.find_spec, "{" ".join(modules)}".split()))'
     return f"python3 -c 'import importlib.util; exit(not {found})'"
-
-
-def host_and_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def tls_flags(rank: Rank) -> tuple[str, ...]:

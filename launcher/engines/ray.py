@@ -1,6 +1,7 @@
 """A Ray cluster under vLLM: the head serves once every worker has joined."""
 
-from launcher.engines.engine import Invocation, Rank, Requirement, host_and_port
+from launcher.addresses import host_and_port
+from launcher.engines.engine import Invocation, Rank, Requirement
 
 PORTS = 2  # the GCS, and vLLM's data-parallel RPC
 TOKEN = "RAY_AUTH_TOKEN"  # without one, whoever reaches a node's ports can run code there

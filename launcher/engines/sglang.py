@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from types import MappingProxyType
 
+from launcher.addresses import host_and_port, is_loopback, is_wildcard
 from launcher.engines.engine import (
     API_KEY,
+    PRIVATE_DIR,
     Engine,
     Invocation,
     Rank,
     Requirement,
     Role,
     Sizes,
-    host_and_port,
     python_has,
     tls_flags,
 )
@@ -21,7 +22,7 @@ from launcher.engines.flags import flag_value, has_flag
 BOOTSTRAP_OFFSET = 14
 
 # SGLang reads a key from no variable, so it gets a private configuration file.
-_KEY_FILE = "/tmp/launcher-private/sglang.yaml"
+_KEY_FILE = f"{PRIVATE_DIR}/sglang.yaml"
 _WRITE_KEY_FILE = f"""\
 (umask 077; mkdir -p "${{0%/*}}"
 printf "api-key: '%s'\\n" "$(printf %s "${API_KEY}" | sed "s/'/''/g")" >"$0") && exec "$@"
@@ -110,7 +111,7 @@ def key_needs_argv(args: tuple[str, ...]) -> bool:
 
 def _listening_host(rank: Rank) -> str:
     """Workers bind the port too, and cannot do so at the head's address."""
-    anywhere = rank.host in ("0.0.0.0", "::", "127.0.0.1", "localhost")
+    anywhere = is_wildcard(rank.host) or is_loopback(rank.host)
     return rank.host if rank.index == 0 or anywhere else rank.address
 
 

@@ -7,6 +7,7 @@ from types import MappingProxyType
 
 from launcher.engines import ray
 from launcher.engines.engine import (
+    PRIVATE_DIR,
     Engine,
     Invocation,
     Rank,
@@ -59,7 +60,7 @@ _WRITE_GUARD = (
     "-c",
     '(umask 077; mkdir -p "$0" && printf %s "$1" >"$0/launcher_guard.py") && shift'
     ' && export PYTHONPATH="${PYTHONPATH:+$PYTHONPATH:}$0" && exec "$@"',
-    "/tmp/launcher-private",
+    PRIVATE_DIR,
     _GUARD,
 )
 

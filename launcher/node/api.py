@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from launcher.addresses import from_same_node
 from launcher.errors import Finding, error
 from launcher.node import docker
 from launcher.node.command import Command
@@ -51,9 +52,7 @@ def steer(
     container: str, router: Record, do: str, workers: Sequence[Mapping[str, Any]], seconds: float
 ) -> Command:
     """`do` is withdraw or enlist. It fails, saying why, if that takes longer than `seconds`."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(router.host, router.host)
-    host = f"[{host}]" if ":" in host else host
-    url = f"{'https' if router.tls else 'http'}://{host}:{router.port}"
+    url = router.url_at(from_same_node(router.host))
     order = {"do": do, "router": url, "workers": workers, "seconds": seconds}
     command = docker.exec_in(container, python("routing.py"), timeout=seconds + 60)
     return replace(command, stdin=json.dumps(order).encode() + b"\n")
@@ -67,7 +66,7 @@ def read_health(line: bytes) -> Health | None:
 
 
 def _order(container: str, record: Record, **details: Any) -> Command:
-    order = {"host": record.host, "port": record.port, "tls": record.tls, **details}
+    order = {"host": from_same_node(record.host), "port": record.port, "tls": record.tls, **details}
     order |= {"engine": record.engine, "role": record.role}
     command = docker.exec_in(container, python("api_client.py"), timeout=None)
     return replace(command, stdin=json.dumps(order).encode() + b"\n")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from ipaddress import IPv4Interface, IPv6Interface
 from typing import Any
 
-from launcher.node.record import FoundContainer
+from launcher.node.record import FoundContainer, Record
 
 GIB = 2**30
 BASES_LABEL = "launcher.bases"
@@ -130,8 +130,6 @@ class NodeFacts:
     hostname: str = ""
     cpus: int | None = None
     memory: int | None = None
-    memory_available: int | None = None
-    memory_cached: int | None = None
     gpus: tuple[Gpu, ...] = ()
     gpu_problem: str | None = None
     interfaces: tuple[Interface, ...] = ()
@@ -152,6 +150,14 @@ class NodeFacts:
     @property
     def unified_memory(self) -> bool:
         return self.probed and any(gpu.memory is None for gpu in self.gpus)
+
+    @property
+    def running(self) -> list[Record]:
+        return [container.record for container in self.containers if container.running]
+
+    @property
+    def claimed_gpus(self) -> set[int]:
+        return {index for record in self.running for index in record.gpus}
 
     def resolve(self, path: str) -> str:
         """A path under ~ is under this node's home, not the operator's."""

@@ -1,12 +1,11 @@
 """One command that gathers all of a node's facts, and the reading of its reply."""
 
 import hashlib
-import ipaddress
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from launcher.config.cluster import Node
 from launcher.node import docker
@@ -16,14 +15,12 @@ from launcher.node.facts import (
     Account,
     Cache,
     Docker,
-    Gid,
     Gpu,
     Image,
-    Interface,
     NodeFacts,
-    RdmaPort,
 )
 from launcher.node.model_report import Sections, read_copies, read_links, read_refs
+from launcher.node.network_report import read_interfaces, read_management_ip, read_rdma_ports
 from launcher.node.scripts import source
 
 DEFAULT_CACHE = "~/.cache/huggingface"
@@ -43,9 +40,6 @@ class Interest:
     paths: tuple[str, ...] = ()
     folder: str = ""  # the digest of a recipe's files
     hashed: tuple[str, ...] = ()  # files of the model
-
-    def hashing(self, names: Iterable[str]) -> "Interest":
-        return replace(self, hashed=tuple(names))
 
 
 def is_local_model(model: str) -> bool:
@@ -92,13 +86,11 @@ def read_facts(node: str, output: str, revision: str | None = None) -> NodeFacts
     sections = _sections(output)
     if "end" not in sections:
         raise ValueError("the reply was cut short")
-    system = _files(sections["system"])
-    memory = {name: value.split()[0] for name, value in _files(sections["memory"]).items()}
-    kilobytes = {name: int(value) * 1024 for name, value in memory.items() if name != "CapBnd"}
-    has = set(sections["has"])
+    system, has = _files(sections["system"]), set(sections["has"])
+    kilobytes = _files(sections["memory"]).get("MemTotal")
     account = _account(sections["account"])
     state_type, cache_free, docker_free = _disks(sections["disks"])
-    interfaces = tuple(_interfaces(sections["addresses"], system))
+    interfaces = tuple(read_interfaces(sections["addresses"], system))
     gpus = tuple(_gpus(sections["gpus"]))
     cache_home, cache_hub = sections["cache"]
     state_dir = f"{account.home}/.cache/launcher"
@@ -111,29 +103,17 @@ def read_facts(node: str, output: str, revision: str | None = None) -> NodeFacts
         state_dir=state_dir,
         hostname=system.get("/proc/sys/kernel/hostname", ""),
         cpus=_count_cpus(system.get("/sys/devices/system/cpu/online", "")),
-        memory=kilobytes.get("MemTotal"),
-        memory_available=kilobytes.get("MemAvailable"),
-        memory_cached=kilobytes.get("Cached"),
+        memory=int(kilobytes.split()[0]) * 1024 if kilobytes else None,
         gpus=gpus,
         gpu_problem=None if gpus else " ".join(sections["gpus"]) or None,
         interfaces=interfaces,
-        management_ip=_management_ip(sections, interfaces),
-        rdma_ports=tuple(_rdma_ports(_files(sections["rdma"]))),
+        management_ip=read_management_ip(sections, interfaces),
+        rdma_ports=tuple(read_rdma_ports(_files(sections["rdma"]))),
         rdma_device_files="rdma-device-files" in has,
         listening=frozenset(
             int(line.split()[1].rpartition(":")[2], 16) for line in sections["listening"]
         ),
-        docker=Docker(
-            problem=" ".join(sections["containers"]) or "no answer"
-            if "docker-failed" in sections
-            else None,
-            rootless="rootless-docker" in has,
-            gpu_runtime="gpu-runtime" in has,
-            can_raise_limits="rootless-docker" not in has
-            and bool(int(memory.get("CapBnd", "0"), 16) & _CAP_SYS_RESOURCE)
-            and system.get("/proc/self/uid_map", "").split() == ["0", "0", "4294967295"],
-            free_disk=docker_free,
-        ),
+        docker=_docker(sections, system, docker_free),
         containers=tuple(docker.read_containers(sections["containers"], node)[0]),
         images={
             name.removeprefix("image "): read_image(lines[0])
@@ -197,6 +177,20 @@ def _account(lines: list[str]) -> Account:
     return Account(identity[2] or identity[1], lines[1], int(identity[1]), gid, tuple(others))
 
 
+def _docker(sections: Sections, system: Mapping[str, str], free_disk: int | None) -> Docker:
+    rootless = "rootless-docker" in sections["has"]
+    capabilities = int(_files(sections["memory"]).get("CapBnd", "0"), 16)
+    real_root = system.get("/proc/self/uid_map", "").split() == ["0", "0", "4294967295"]
+    said = " ".join(sections["containers"]) or "no answer"
+    return Docker(
+        problem=said if "docker-failed" in sections else None,
+        rootless=rootless,
+        gpu_runtime="gpu-runtime" in sections["has"],
+        can_raise_limits=not rootless and real_root and bool(capabilities & _CAP_SYS_RESOURCE),
+        free_disk=free_disk,
+    )
+
+
 def _disks(lines: list[str]) -> tuple[str, int | None, int | None]:
     """The file system of ~/.cache/launcher, and the bytes free for the cache and for Docker."""
     rows = [row for line in lines[1:] if (row := re.search(r"(\S+) +\d+ +\d+ +(\d+) ", line))]
@@ -218,67 +212,3 @@ def _gpus(lines: list[str]) -> Iterator[Gpu]:
         match [cell.strip() for cell in line.split(",")]:
             case [index, name, total, used, driver] if index.isdigit():
                 yield Gpu(int(index), name, mebibytes(total), mebibytes(used), driver)
-
-
-def _interfaces(lines: list[str], system: Mapping[str, str]) -> Iterator[Interface]:
-    for line in lines:
-        if not (match := re.match(r"\d+: (\S+)\s+inet6? (\S+)", line)):
-            continue
-        name, address = match[1], ipaddress.ip_interface(match[2])
-        if address.version == 6 and address.ip.is_link_local:
-            continue
-        state, mtu, speed, uevent = (
-            system.get(f"/sys/class/net/{name}/{file}", "")
-            for file in ("operstate", "mtu", "speed", "uevent")
-        )
-        yield Interface(
-            name,
-            address,
-            up=state in ("up", "unknown", ""),
-            mtu=int(mtu) if mtu.isdigit() else None,
-            megabits=int(speed) if speed.isdigit() else None,
-            wireless="DEVTYPE=wlan" in uevent or name.startswith("wl"),
-        )
-
-
-def _management_ip(sections: Sections, interfaces: tuple[Interface, ...]) -> str | None:
-    """The address that SSH came in on; for a local or tunnelled node, the default route's."""
-    reached_at = " ".join(sections["ssh"]).replace("::ffff:", "").split()[2:3]
-    routed = [line.split()[0] for line in sections["routes"]]
-    outward = [interface for interface in interfaces if not interface.address.ip.is_loopback]
-    candidates = [i for i in outward if i.ip in reached_at] + [
-        i for i in outward if i.name in routed
-    ]
-    return candidates[0].ip if candidates else None
-
-
-def _rdma_ports(files: Mapping[str, str]) -> Iterator[RdmaPort]:
-    for path, state in files.items():
-        if not (match := re.fullmatch(r"(.+)/ports/(\d+)/state", path)):
-            continue
-        device, port = match[1], path.removesuffix("/state")
-        gids = tuple(_gids(files, port))
-        netdevs = [p.rpartition("/")[2] for p in files if p.startswith(f"{device}/device/net/")]
-        rate = re.match(r"[\d.]+", files.get(f"{port}/rate", ""))
-        yield RdmaPort(
-            device,
-            int(match[2]),
-            active="ACTIVE" in state,
-            link_layer=files.get(f"{port}/link_layer", ""),
-            gigabits=float(rate[0]) if rate else 0,
-            interfaces=tuple(sorted({*netdevs, *(gid.interface for gid in gids)} - {""})),
-            gids=gids,
-        )
-
-
-def _gids(files: Mapping[str, str], port: str) -> Iterator[Gid]:
-    for path, kind in files.items():
-        if path.startswith(f"{port}/gid_attrs/types/"):
-            index = path.rpartition("/")[2]
-            mapped = files.get(f"{port}/gids/{index}")
-            yield Gid(
-                int(index),
-                kind,
-                files.get(f"{port}/gid_attrs/ndevs/{index}", ""),
-                str(ipaddress.IPv6Address(mapped).ipv4_mapped) if mapped else None,
-            )

@@ -3,7 +3,9 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
+
+from launcher.addresses import host_and_port
 
 SCHEMA_VERSION = 1
 SCHEMA_LABEL = "launcher.schema"
@@ -11,8 +13,18 @@ DEPLOYMENT_LABEL = "launcher.deployment"
 CLAIMS_LABEL = "launcher.claims"
 RECORD_LABEL = "launcher.record"
 
-# A group's role and replica number: its place in a deployment, whichever launch fills it.
-Slot = tuple[str, int]
+
+class Slot(NamedTuple):
+    """A group's place in a deployment, whichever launch fills it."""
+
+    role: str
+    replica: int
+
+    def __str__(self) -> str:
+        return "router" if self == ROUTER else f"{self.role} {self.replica}"
+
+
+ROUTER = Slot("router", 0)
 
 
 @dataclass(frozen=True)
@@ -48,13 +60,19 @@ class Record:
 
     @property
     def slot(self) -> Slot:
-        return (self.role, self.replica)
+        return Slot(self.role, self.replica)
+
+    @property
+    def is_router(self) -> bool:
+        return self.slot == ROUTER
 
     @property
     def upstream_url(self) -> str:
         """Where a router reaches this group."""
-        host = f"[{self.address}]" if ":" in self.address else self.address
-        return f"http://{host}:{self.port}"
+        return self.url_at(self.address)
+
+    def url_at(self, host: str) -> str:
+        return f"{'https' if self.tls else 'http'}://{host_and_port(host, self.port)}"
 
     @property
     def claims(self) -> frozenset[str]:
@@ -76,9 +94,9 @@ def read_record(labels: Mapping[str, str]) -> Record | None:
         if int(labels[SCHEMA_LABEL]) > SCHEMA_VERSION:
             return None
         stored = json.loads(labels[RECORD_LABEL])
-        return Record(
-            **{f.name: _frozen(stored[f.name]) for f in fields(Record) if f.name in stored}
-        )
+        known = {f.name: _frozen(stored[f.name]) for f in fields(Record) if f.name in stored}
+        known["upstreams"] = tuple(Slot(*pair) for pair in known.get("upstreams", ()))
+        return Record(**known)
     except (KeyError, TypeError, ValueError):
         return None
 

@@ -13,3 +13,7 @@ def amount(count: float) -> str:
 def shell_word(name: str) -> str:
     """A deployment's name as it must be typed."""
     return ("-- " if name.startswith("-") else "") + shlex.quote(name)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

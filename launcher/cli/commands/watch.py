@@ -1,10 +1,10 @@
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from launcher.cli.options import ClusterOption, JsonOption, NameArgument
+from launcher.config.places import state_folder
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -46,8 +46,7 @@ def watch(
     from launcher.operations.running import watch as operation
     from launcher.planning.running.recovery import Policy
 
-    state = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
-    folder = (log_dir or state / "launcher/logs").absolute()
+    folder = (log_dir or state_folder() / "logs").absolute()
 
     if systemd:
         with reporting(invocation, as_json) as terminal:

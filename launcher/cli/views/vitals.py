@@ -39,7 +39,7 @@ def _as_text(deployments: Sequence[DeploymentVitals], problems: Sequence[Finding
     rows = [
         (
             deployment.name,
-            "router" if group.slot[0] == "router" else f"{group.slot[0]} {group.slot[1]}",
+            str(group.slot),
             fold(group.nodes),
             group.state,
             *_gpu_cells(group.gpus),
@@ -74,8 +74,8 @@ def _as_json(deployments: Sequence[DeploymentVitals], problems: Sequence[Finding
             "reason": deployment.verdict.finding and deployment.verdict.finding.code,
             "groups": [
                 {
-                    "role": group.slot[0],
-                    "replica": group.slot[1],
+                    "role": group.slot.role,
+                    "replica": group.slot.replica,
                     "nodes": group.nodes,
                     "state": group.state,
                     "gpus": list(map(asdict, group.gpus)),

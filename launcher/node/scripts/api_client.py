@@ -32,8 +32,7 @@ NO_ANSWER = (OSError, http.client.HTTPException, ValueError, LookupError, TypeEr
 
 class Api:
     def __init__(self, host: str, port: int, tls: bool) -> None:
-        self.host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.port, self.tls = port, tls
+        self.host, self.port, self.tls = host, port, tls
         self.key = os.environ.get("LAUNCHER_API_KEY") or os.environ.get("VLLM_API_KEY")
 
     def send(self, path: str, body: Any, timeout: float | None) -> http.client.HTTPResponse:

@@ -17,7 +17,7 @@ section ssh; echo "$SSH_CONNECTION"
 section system
 grep -sH '' /proc/sys/kernel/hostname /proc/self/uid_map /sys/devices/system/cpu/online \
   /sys/class/net/*/operstate /sys/class/net/*/mtu /sys/class/net/*/speed /sys/class/net/*/uevent
-section memory; grep -shE '^(MemTotal|MemAvailable|Cached|CapBnd):' /proc/meminfo /proc/self/status
+section memory; grep -shE '^(MemTotal|CapBnd):' /proc/meminfo /proc/self/status
 section addresses; PATH=$PATH:/usr/sbin:/sbin ip -o address
 section routes; grep -s '^[^ ]*	00000000' /proc/net/route
 section listening; grep -sh ' 0A ' /proc/net/tcp /proc/net/tcp6

@@ -12,7 +12,7 @@ from launcher.operations.cluster.census import locate, only_cluster
 from launcher.operations.cluster.survey import select_nodes
 from launcher.operations.concurrency import in_background
 from launcher.operations.context import Context
-from launcher.planning.running.diagnosis import describe_rank
+from launcher.planning.running.diagnosis import describe_group
 from launcher.planning.running.redaction import redactor_for
 
 UNREACHABLE = 255
@@ -63,7 +63,7 @@ async def execute(
         if errand.timeout:  # Docker does not pass the end of its client on
             argv = ("timeout", f"{errand.timeout:g}", *argv)
         for launch in filter(None, deployment.current.values()):
-            place = describe_rank(launch.record).partition(",")[0] * (len(deployment.current) > 1)
+            place = describe_group(launch.record) if len(deployment.current) > 1 else ""
             for member in launch.members:
                 if member.node in wanted and member.container:
                     command = docker.exec_in(member.container.name, argv, errand.timeout)

@@ -145,7 +145,7 @@ class _Meter:
 
     async def _throughput(self, census: Census, launch: Launch) -> Throughput:
         head = launch.head.container
-        if not (head and head.running) or launch.record.role == "router":
+        if not (head and head.running) or launch.record.is_router:
             return Throughput()
         reply = await self._ask(census, head.record.node, api.metrics(head.name, head.record))
         try:

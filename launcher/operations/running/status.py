@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from launcher.addresses import is_wildcard
 from launcher.config.cluster import Node
-from launcher.engines.engine import host_and_port
 from launcher.errors import ClusterFailure, Finding
 from launcher.node import api, docker, epitaph
 from launcher.node.record import FoundContainer, Record
@@ -110,9 +110,10 @@ async def describe(
 
 
 async def url_of(context: Context, node: Node, record: Record) -> str:
-    everywhere = record.host in ("0.0.0.0", "::")
-    host = (await context.fleet.endpoint(node)).hostname if everywhere else record.host
-    return f"{'https' if record.tls else 'http'}://{host_and_port(host, record.port)}/v1"
+    host = (
+        (await context.fleet.endpoint(node)).hostname if is_wildcard(record.host) else record.host
+    )
+    return f"{record.url_at(host)}/v1"
 
 
 async def examine(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.errors import ClusterFailure, Finding, error
 from launcher.node import vitals
-from launcher.node.record import Record, Slot
+from launcher.node.record import ROUTER, Record, Slot
 from launcher.operations.cluster import containers, routing
 from launcher.operations.cluster.census import Census, absent, problems_of, search
 from launcher.operations.cluster.containers import Handle
@@ -299,4 +299,4 @@ def _serves(ward: _Ward | None) -> bool:
 
 
 def _title(slot: Slot) -> str:
-    return "the router" if slot[0] == "router" else f"{slot[0]} {slot[1]}"
+    return "the router" if slot == ROUTER else str(slot)

@@ -4,10 +4,9 @@ import asyncio
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from launcher.engines.engine import host_and_port
+from launcher.addresses import from_same_node, host_and_port, is_loopback
 from launcher.operations.context import Context
 from launcher.operations.serving.serve import Served
-from launcher.planning.checks.launch import is_loopback
 
 _CONNECT_SECONDS = 2
 
@@ -26,12 +25,9 @@ async def tunnel_needed(context: Context, served: Served) -> Tunnel | None:
     # The node's loopback is not ours, whatever may answer on ours.
     if not is_loopback(record.host) and await _connects(url.hostname or "", record.port):
         return None
-    inside = "127.0.0.1" if record.host in ("0.0.0.0", "::") else record.host
-    forward = f"{record.port}:{host_and_port(inside, record.port)}"
+    forward = f"{record.port}:{host_and_port(from_same_node(record.host), record.port)}"
     program, *destination = endpoint.ssh_argv
-    return Tunnel(
-        (program, "-N", "-L", forward, *destination), f"{url.scheme}://localhost:{record.port}/v1"
-    )
+    return Tunnel((program, "-N", "-L", forward, *destination), f"{record.url_at('localhost')}/v1")
 
 
 async def _connects(host: str, port: int) -> bool:

@@ -167,7 +167,7 @@ class Transaction:
             await self._abandon(self._handles(launches))
         else:
             await self._enlist(launch.record for launch in launches)
-            self._router = next((x for x in launches if x.record.role == "router"), self._router)
+            self._router = next((x for x in launches if x.record.is_router), self._router)
             self.context.emit(Step(f"the previous {self.name} serves again"))
 
     def _handles(self, launches: Iterable[Launch]) -> list[Handle]:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from launcher.engines.engine import host_and_port
+from launcher.addresses import host_and_port
 from launcher.errors import ClusterFailure, Finding, error, info
 from launcher.node import docker
 from launcher.node.command import Reply

@@ -9,6 +9,7 @@ from typing import Any
 from launcher.config.cluster import ClusterFile, Node
 from launcher.config.loaded import Inventory
 from launcher.config.places import absolute, exists
+from launcher.config.saving import replace_file
 from launcher.config.validation import validate
 from launcher.errors import BadInput, ClusterFailure, error
 from launcher.node import docker
@@ -100,14 +101,7 @@ def _write(path: Path, text: str, *, overwrite: bool) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if overwrite:
-            # Written beside it first, so that a full disk does not lose the old file.
-            real = path.resolve()
-            draft = real.with_name(f".{real.name}.{os.getpid()}")
-            try:
-                draft.write_text(text, encoding="utf-8")
-                draft.replace(real)
-            finally:
-                draft.unlink(missing_ok=True)
+            replace_file(path, text)
         else:
             with path.open("x", encoding="utf-8") as file:
                 file.write(text)

@@ -1,7 +1,7 @@
 """Staging a recipe without starting it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from launcher.errors import ClusterFailure, Finding
 from launcher.operations.cluster.choice import choose_cluster
@@ -51,7 +51,7 @@ async def survey_for(
 async def survey_again(
     context: Context, intent: Intent, survey: Survey, nodes: Sequence[str], *hashed: str
 ) -> Survey:
-    interest = intent.interest.hashing(hashed) if hashed else intent.interest
+    interest = replace(intent.interest, hashed=hashed) if hashed else intent.interest
     survey = await survey_cluster(context, survey.cluster, interest, survey.problems)
     if lost := [survey.problems[name] for name in nodes if name in survey.problems]:
         raise ClusterFailure(*lost)

@@ -7,6 +7,7 @@ from launcher.engines.flags import flag_value
 from launcher.errors import Finding, error, info, warning
 from launcher.node.docker import ContainerSpec
 from launcher.node.facts import GIB, NodeFacts
+from launcher.planning.cluster.survey import broken_drivers
 from launcher.planning.hostlist import fold, fold_by
 
 _ADAPTS_SINCE = (0, 35)  # from this release on, vLLM sizes its KV cache by the memory that is free
@@ -25,15 +26,7 @@ def check_runtime(nodes: Mapping[str, NodeFacts]) -> Iterator[Finding]:
 
 
 def check_drivers(nodes: Mapping[str, NodeFacts]) -> Iterator[Finding]:
-    for name, facts in nodes.items():
-        if facts.gpu_problem:
-            yield error(
-                "gpu-driver-broken",
-                "nvidia-smi cannot list the GPUs",
-                "reinstall the NVIDIA driver, or reboot if it was just upgraded",
-                node=name,
-                evidence=[facts.gpu_problem],
-            )
+    yield from broken_drivers(nodes)
     if bare := [name for name, facts in nodes.items() if not (facts.gpus or facts.gpu_problem)]:
         yield info("no-gpus", f"there is no nvidia-smi on {fold(bare)}, so no GPU was checked")
     drivers = fold_by({name: facts.gpus[0].driver for name, facts in nodes.items() if facts.gpus})
@@ -63,7 +56,7 @@ def check_busy(
     name: str, facts: NodeFacts, wanted: Collection[int], share: float | None = None
 ) -> Iterator[Finding]:
     """`share` is how much of each GPU must be free. The launcher's own containers do not count."""
-    ours = {index for found in facts.containers if found.running for index in found.record.gpus}
+    ours = facts.claimed_gpus
     busy = [gpu for gpu in facts.gpus if gpu.busy and gpu.index in wanted and gpu.index not in ours]
     if not busy:
         return

@@ -1,8 +1,8 @@
 """A plan against the nodes that it is about to start on."""
 
 from collections.abc import Iterator, Sequence
-from ipaddress import ip_address
 
+from launcher.addresses import is_loopback
 from launcher.engines.engine import API_KEY
 from launcher.errors import Finding, warning
 from launcher.node.facts import NodeFacts
@@ -82,13 +82,6 @@ def _talking_over_rdma(groups: Sequence[Group]) -> list[Sequence[Container]]:
     if groups and groups[0].record.role != "engine":
         return [[container for group in groups for container in group.containers]]
     return [group.containers for group in groups if len(group.containers) > 1]
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _open_api(plan: Plan) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from launcher.engines.engine import Sizes
+from launcher.engines.engine import PRIVATE_DIR, Sizes
 from launcher.engines.flags import flag_value, has_flag, read_flags
 from launcher.errors import Finding, error, info, warning
 from launcher.node.facts import GIB, NodeFacts
@@ -47,7 +47,7 @@ def _unchecked(reason: str) -> Finding:
 
 
 def _rewrites_config(name: str, values: Sequence[str]) -> bool:
-    launchers_own = any(value.startswith("/tmp/launcher-private/") for value in values)
+    launchers_own = any(value.startswith(f"{PRIVATE_DIR}/") for value in values)
     return name.partition(".")[0] in _REWRITES_CONFIG and not launchers_own
 
 

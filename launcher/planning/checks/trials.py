@@ -10,6 +10,7 @@ from typing import Any
 from launcher.node import trial
 from launcher.node.command import Command
 from launcher.node.facts import NodeFacts
+from launcher.planning.cluster.rails import NCCL_NAMES_ITS_NETWORK
 from launcher.planning.layout.plan import Container, Plan
 from launcher.planning.layout.runtime import image_wrapper
 
@@ -46,8 +47,7 @@ def image_at_hand(facts: NodeFacts, preferred: str | None) -> str | None:
 
 
 def taken_ports(facts: NodeFacts) -> set[int]:
-    claimed = {port for found in facts.containers if found.running for port in found.record.ports}
-    return claimed | facts.listening
+    return {port for record in facts.running for port in record.ports} | facts.listening
 
 
 def spare_ports(heads: Sequence[NodeFacts], first: int) -> Iterator[int]:
@@ -57,8 +57,7 @@ def spare_ports(heads: Sequence[NodeFacts], first: int) -> Iterator[int]:
 
 def gpus_in_use(container: Container, facts: NodeFacts) -> bool:
     """Even a trial's CUDA context could run a full GPU out of memory."""
-    held = {index for found in facts.containers if found.running for index in found.record.gpus}
-    held |= {gpu.index for gpu in facts.gpus if gpu.busy}
+    held = facts.claimed_gpus | {gpu.index for gpu in facts.gpus if gpu.busy}
     return not held.isdisjoint(container.spec.record.gpus)
 
 
@@ -67,7 +66,7 @@ def in_place_of(
 ) -> Command:
     """Runs `argv` as the engine would be run, but without its secrets, name and labels."""
     spec, options = container.spec, list(container.spec.options)
-    env = {**spec.env, "NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+    env = {**spec.env, **NCCL_NAMES_ITS_NETWORK}
     if not gpus and "--gpus" in options:
         del options[(position := options.index("--gpus")) : position + 2]
         env["NVIDIA_VISIBLE_DEVICES"] = "void"  # for a Docker whose default runtime is NVIDIA's

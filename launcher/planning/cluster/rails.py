@@ -12,6 +12,9 @@ from launcher.planning.hostlist import fold
 
 Kind = tuple[str, float]  # link layer and rate
 
+# NCCL falls back to TCP in silence, unless it is asked to say what it chose.
+NCCL_NAMES_ITS_NETWORK = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+
 
 @dataclass(frozen=True)
 class Rails:
@@ -42,17 +45,17 @@ def choose_rails(nodes: Sequence[Node], survey: Survey, network: Network) -> Rai
 
 def network_env(node: Node, link: Link, rails: Sequence[RdmaPort]) -> dict[str, str]:
     nccl, exact = node.nccl, ",".join(map(str, rails))
+    # UCX sets its connections up over TCP, so it needs the interface beside the rails.
+    ucx_devices = ",".join(filter(None, [exact, link.interface]))
     env = {
         "NCCL_SOCKET_IFNAME": nccl.socket_ifname or (link.interface and f"={link.interface}"),
         "GLOO_SOCKET_IFNAME": link.interface,
         "NCCL_IB_HCA": nccl.ib_hca or (exact and f"={exact}"),
         "NCCL_IB_GID_INDEX": nccl.ib_gid_index,
         "NCCL_IB_DISABLE": nccl.ib_disable,
-        # UCX sets its connections up over TCP, so it needs the interface beside the rails.
-        "UCX_NET_DEVICES": link.interface != "lo"
-        and ",".join(filter(None, [exact, link.interface])),
+        "UCX_NET_DEVICES": None if link.interface == "lo" else ucx_devices,
     }
-    return {name: str(v) for name, v in env.items() if v is not None and v is not False and v != ""}
+    return {name: str(value) for name, value in env.items() if value not in (None, "")}
 
 
 def _kind(port: RdmaPort) -> Kind:

@@ -1,13 +1,12 @@
 """A cluster as it was found."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from launcher.config.cluster import Cluster, Node
-from launcher.errors import Finding
+from launcher.errors import Finding, error
 from launcher.node.facts import NodeFacts
-from launcher.node.record import FoundContainer
 from launcher.planning.running.deployments import Deployment, gather_deployments
 
 
@@ -35,5 +34,14 @@ class Survey:
     def deployment(self, name: str) -> Deployment:
         return self.deployments.get(name) or Deployment(name)
 
-    def running_on(self, node: str) -> list[FoundContainer]:
-        return [container for container in self.facts[node].containers if container.running]
+
+def broken_drivers(nodes: Mapping[str, NodeFacts]) -> Iterator[Finding]:
+    for name, facts in nodes.items():
+        if facts.gpu_problem:
+            yield error(
+                "gpu-driver-broken",
+                "nvidia-smi cannot list the GPUs",
+                "reinstall the NVIDIA driver, or reboot if it was just upgraded",
+                node=name,
+                evidence=[facts.gpu_problem],
+            )

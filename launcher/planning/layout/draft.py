@@ -11,7 +11,7 @@ from launcher.errors import Finding
 from launcher.node import paths
 from launcher.node.docker import ContainerSpec, Secret
 from launcher.node.facts import RdmaPort
-from launcher.node.record import Record, Slot
+from launcher.node.record import ROUTER, Record, Slot
 from launcher.planning.cluster.network import Link, Network, choose_network
 from launcher.planning.cluster.rails import Rails, choose_rails
 from launcher.planning.cluster.survey import Survey
@@ -23,7 +23,6 @@ from launcher.planning.recipe.secrets import TLS_CERT, TLS_KEY, Secrets, from_va
 from launcher.planning.staging.images import PinnedImage
 from launcher.planning.staging.models import Stock
 
-ROUTER: Slot = ("router", 0)
 _TEMPLATE = re.compile(r"\$\{(LAUNCHER_\w+)\}")
 
 
@@ -70,6 +69,9 @@ class Draft:
         usual = "127.0.0.1" if node.ssh_ip == "local" else "0.0.0.0"
         return expand(self.intent.host or usual, variables)
 
+    def recipe_dir(self, node: Node) -> str:
+        return runtime.recipe_folder(self.survey.facts[node.name], self.intent.files.digest)
+
     def group_record(
         self, slot: Slot, nodes: Sequence[Node], process: Process, sizes: Sizes | None
     ) -> Record:
@@ -112,15 +114,11 @@ class Draft:
         if record.tls and self.secrets.tls:
             secrets[TLS_CERT], secrets[TLS_KEY] = self.secrets.tls
             prelude = runtime.WRITE_TLS_FILES + prelude
-        facts, pinned, options = (
-            self.survey.facts[node.name],
-            self.images[process.image],
-            around.options,
-        )
+        facts, pinned = self.survey.facts[node.name], self.images[process.image]
         image = facts.images.get(pinned.name) or next(iter(pinned.holders.values()), None)
-        if digest := self.intent.files.digest:
-            folder = runtime.recipe_folder(facts, digest)
-            options += runtime.bind(folder, paths.RECIPE_DIR, read_only=True)
+        options = around.options
+        if self.intent.files.digest:
+            options += runtime.bind(self.recipe_dir(node), paths.RECIPE_DIR, read_only=True)
         record = replace(
             record,
             argv_length=len(invocation.argv),

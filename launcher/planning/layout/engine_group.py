@@ -8,7 +8,7 @@ from launcher.engines.flags import has_flag, meanings, read_flags
 from launcher.errors import warning
 from launcher.node.record import Record
 from launcher.planning.cluster.network import Network, choose_network
-from launcher.planning.cluster.rails import Rails, choose_rails, network_env
+from launcher.planning.cluster.rails import NCCL_NAMES_ITS_NETWORK, Rails, choose_rails, network_env
 from launcher.planning.layout import runtime
 from launcher.planning.layout.draft import Draft, expand, template_variables
 from launcher.planning.layout.placement import Placement
@@ -86,8 +86,7 @@ def _engine(
     invocation = intent.engine.invocation(rank)
     env = network_env(node, link, own_rails)
     if rank.nodes > 1 and facts.rdma_ports and not node.nccl.ib_disable:
-        # NCCL falls back to TCP in silence, unless it is asked to say what it chose.
-        env |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
+        env |= NCCL_NAMES_ITS_NETWORK
     binds_api = index == 0 or intent.engine.workers_bind_port
     record = replace(
         shared,
@@ -98,7 +97,7 @@ def _engine(
         host=host,
         tls=rank.tls,
         gpus=seat.gpus,
-        ports=(*[ports.api] * binds_api, *ports.private),
+        ports=(ports.api, *ports.private) if binds_api else tuple(ports.private),
     )
     env |= version_env(intent, draft.stock)
     mounted = model if intent.model_source == "path" else None
@@ -111,7 +110,7 @@ def _engine(
         last = draft.survey.deployment(intent.name).latest.get(placement.slot)
         secrets = ray_secrets(draft.secrets, last.containers if last else ()) | secrets
     spec = draft.spec(node, process, invocation, around, secrets, record, variables)
-    return Container(node, spec, link, own_rails, variables)
+    return Container(node, spec, link, own_rails, variables, draft.recipe_dir(node))
 
 
 def _model_arguments(

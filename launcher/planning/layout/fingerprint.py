@@ -23,10 +23,10 @@ def group_fingerprint(
     sizes: Sizes | None,
 ) -> str:
     """What a group is, whatever it is called and wherever it runs."""
-    parts: list[object] = [slot[0], intent.engine.name, intent.files.digest]
+    parts: list[object] = [slot.role, intent.engine.name, intent.files.digest]
     processes = [process]
     if sizes:
-        pool = next(pool for pool in intent.pools if pool.role == slot[0])
+        pool = next(pool for pool in intent.pools if pool.role == slot.role)
         processes += [pool.workers] * (nodes > 1)
         keys = {"entrypoint", "mounts", "docker_args", "resources"}
         version = (stock.commit or stock.sample) if stock else intent.revision

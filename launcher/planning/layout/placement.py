@@ -11,10 +11,11 @@ from launcher.config.cluster import Node
 from launcher.engines.engine import Sizes
 from launcher.errors import BadInput, ClusterFailure, Finding, error
 from launcher.node.record import Slot
-from launcher.planning.cluster.survey import Survey
+from launcher.planning.cluster.survey import Survey, broken_drivers
 from launcher.planning.hostlist import fold
 from launcher.planning.recipe.intent import Intent, Pool
-from launcher.planning.recipe.rules import why_not_across
+from launcher.planning.recipe.rules import bad_layout, why_not_across
+from launcher.planning.wording import counted
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Placement:
 
     @property
     def slot(self) -> Slot:
-        return (self.pool.role, self.replica)
+        return Slot(self.pool.role, self.replica)
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -74,7 +75,7 @@ class _Floor:
         self.busy: dict[str, set[int]] = {}  # with something that the launcher did not start
         self.groups_on: Counter[str] = Counter()
         for name in self.names:
-            records = [container.record for container in survey.running_on(name)]
+            records = survey.facts[name].running
             own = {i for r in records if r.deployment == intent.name for i in r.gpus}
             others = {i for r in records if r.deployment != intent.name for i in r.gpus}
             gpus = survey.facts[name].gpus
@@ -97,14 +98,7 @@ class _Floor:
         if nodes and pool.pipeline_is_open and sizes.gpus <= max(capacity, 1):
             sizes = replace(sizes, pipeline=nodes)
         if nodes and (problem := why_not_across(sizes, nodes, self.intent.engine)):
-            raise BadInput(
-                error(
-                    "bad-layout",
-                    f"{problem} ({sizes})",
-                    "change required_nodes, or the parallel sizes",
-                    where=self.intent.loaded.where("required_nodes"),
-                )
-            )
+            raise BadInput(bad_layout(problem, sizes, self.intent.loaded))
         if asked == 0:
             return [Shape(sizes, nodes or 1, 0)]
         shapes = [
@@ -118,7 +112,7 @@ class _Floor:
         return shapes[:1] if asked else shapes
 
     def keep(self, pool: Pool, replica: int, shapes: list[Shape]) -> Placement | None:
-        launch = self.previous.get((pool.role, replica))
+        launch = self.previous.get(Slot(pool.role, replica))
         if not launch or not launch.alive or len(launch.containers) < len(launch.members):
             return None
         held = {c.record.node: c.record.gpus for c in launch.containers}
@@ -173,24 +167,15 @@ class _Floor:
         lost = [f for name, f in self.survey.problems.items() if not self.only or name in self.only]
         if lost:
             return NoRoom(*lost)
-        return NoRoom(*self._gpu_problems(), self._shortage(pool))
-
-    def _gpu_problems(self) -> Iterator[Finding]:
-        for name in self.names:
-            if problem := self.survey.facts[name].gpu_problem:
-                yield error(
-                    "gpu-driver-broken",
-                    "nvidia-smi cannot list the GPUs",
-                    "reinstall the NVIDIA driver, or reboot if it was just upgraded",
-                    node=name,
-                    evidence=[problem],
-                )
+        offered = {name: self.survey.facts[name] for name in self.names}
+        return NoRoom(*broken_drivers(offered), self._shortage(pool))
 
     def _shortage(self, pool: Pool) -> Finding:
-        need = f"{pool.sizes.gpus} {pool.hardware or ''} GPUs ({pool.sizes})".replace("  ", " ")
+        kind = f"{pool.hardware} GPU" if pool.hardware else "GPU"
+        need = f"{counted(pool.sizes.gpus, kind)} ({pool.sizes})"
         if self.intent.recipe.resources.gpus == 0:
             need = "no GPUs"
-        need += f" on {pool.required_nodes} nodes" if pool.required_nodes else ""
+        need += f" on {counted(pool.required_nodes, 'node')}" if pool.required_nodes else ""
         need += f" for each of {pool.replicas} replicas" if pool.replicas > 1 else ""
         nodes_by_state: dict[str, list[str]] = {}
         for name in self.names:
@@ -207,9 +192,10 @@ class _Floor:
 
     def _occupancy(self, name: str) -> str:
         gpus = self.survey.facts[name].gpus
-        records = [container.record for container in self.survey.running_on(name)]
+        records = self.survey.facts[name].running
         held = [r for r in records if r.gpus and r.deployment != self.intent.name]
         free = len(gpus) - len({index for record in held for index in record.gpus})
         holders = ", ".join(sorted({record.deployment for record in held}))
-        state = f"{free} of {len(gpus)} GPUs free" + (f" ({gpus[0].name})" if gpus else "")
-        return state.removesuffix(" ()") + (f", the rest held by {holders}" if holders else "")
+        state = f"{free} of {counted(len(gpus), 'GPU')} free"
+        state += f" ({gpus[0].name})" if gpus and gpus[0].name else ""
+        return state + (f", the rest held by {holders}" if holders else "")

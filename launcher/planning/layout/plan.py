@@ -21,7 +21,7 @@ class Container:
     link: Link
     rails: tuple[RdmaPort, ...]
     variables: Mapping[str, str]  # the LAUNCHER_* names, for templates and hooks
-    recipe_dir: str = ""  # where hooks find the recipe's files, on the node itself
+    recipe_dir: str  # where hooks find the recipe's files, on the node itself
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +65,7 @@ class Plan:
     @property
     def runs(self) -> list[Run]:
         return [
-            Run(c.node.name, c.spec.image, c.spec.record.role != "router") for c in self.containers
+            Run(c.node.name, c.spec.image, not c.spec.record.is_router) for c in self.containers
         ]
 
     @property

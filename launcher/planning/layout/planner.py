@@ -1,16 +1,15 @@
 """Files and node facts in, a Plan out."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
+from launcher.node.record import ROUTER
 from launcher.planning.cluster.survey import Survey
-from launcher.planning.layout.draft import ROUTER, Draft
+from launcher.planning.layout.draft import Draft
 from launcher.planning.layout.engine_group import engine_group
 from launcher.planning.layout.placement import Placement, place
-from launcher.planning.layout.plan import Group, Plan
+from launcher.planning.layout.plan import Plan
 from launcher.planning.layout.ports import Demand, assign_ports
 from launcher.planning.layout.router_group import place_router, router_group
-from launcher.planning.layout.runtime import recipe_folder
 from launcher.planning.recipe.intent import Intent
 from launcher.planning.recipe.secrets import Secrets
 from launcher.planning.staging.images import pin_images
@@ -35,19 +34,10 @@ def make_plan(
     groups = [engine_group(draft, placement) for placement in placements]
     if intent.router:
         groups.append(router_group(draft, intent.router, router_node, groups))
-    groups = [_with_recipe_dir(group, draft) for group in groups]
     findings = tuple(dict.fromkeys(draft.findings))
     return Plan(
         intent.name, survey.cluster.name, tuple(groups), findings, model_path(intent, stock)
     )
-
-
-def _with_recipe_dir(group: Group, draft: Draft) -> Group:
-    facts, digest = draft.survey.facts, draft.intent.files.digest
-    placed = (
-        replace(c, recipe_dir=recipe_folder(facts[c.node.name], digest)) for c in group.containers
-    )
-    return replace(group, containers=tuple(placed))
 
 
 def _demand(placement: Placement, intent: Intent) -> Demand:

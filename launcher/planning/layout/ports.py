@@ -59,7 +59,7 @@ def assign_ports(demands: Sequence[Demand], intent: Intent, survey: Survey) -> d
 def port_holders(survey: Survey, node: str, deployment: str) -> dict[int, str]:
     """Who has each port. The deployment's own containers give theirs up when replaced."""
     holders = dict.fromkeys(survey.facts[node].listening, "another program")
-    records = [container.record for container in survey.running_on(node)]
+    records = survey.facts[node].running
     for record in records:
         for port in record.ports:
             holders.pop(port, None)

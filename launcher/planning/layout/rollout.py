@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from launcher.engines.flags import read_flags
-from launcher.node.record import FoundContainer, Slot
+from launcher.node.record import ROUTER, FoundContainer, Slot
 from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import fold
 from launcher.planning.layout.plan import Container, Group, Plan
@@ -45,7 +45,7 @@ class Rollout:
     @property
     def router(self) -> Launch | None:
         """The one that runs before the rollout."""
-        return next((x for x in self.kept + self.replaced if x.record.role == "router"), None)
+        return next((x for x in self.kept + self.replaced if x.record.is_router), None)
 
     @property
     def rolling(self) -> bool:
@@ -67,11 +67,11 @@ def plan_rollout(plan: Plan, survey: Survey, broken: Collection[Slot] = ()) -> R
             differences += found
     # Those that serve are replaced last, so that one of them is left for as long as can be.
     serving = {slot for slot, x in deployment.latest.items() if x.whole and slot not in broken}
-    changed.sort(key=lambda group: (group.slot[0] == "router", group.slot in serving))
+    changed.sort(key=lambda group: (group.slot == ROUTER, group.slot in serving))
     others = [launch for launch in deployment.launches if launch not in kept]
     replaced = [launch for launch in others if launch.alive]
-    before = sum(launch.alive and slot[0] != "router" for slot, launch in deployment.latest.items())
-    after = sum(group.slot[0] != "router" for group in plan.groups)
+    before = sum(launch.alive and slot != ROUTER for slot, launch in deployment.latest.items())
+    after = sum(group.slot != ROUTER for group in plan.groups)
     if before and before != after:
         differences[:0] = [f"- groups: {before}", f"+ groups: {after}"]
     return Rollout(
@@ -95,7 +95,7 @@ def _waves(groups: Sequence[Group], running: Sequence[Launch]) -> Iterator[Wave]
         claims = [(c.node.name, claim) for c in group.containers for claim in c.spec.record.claims]
         return {launch: None for key in (group.slot, *claims) for launch in holders.get(key, ())}
 
-    new = [group for group in groups if group.slot[0] != "router" and not in_the_way(group)]
+    new = [group for group in groups if group.slot != ROUTER and not in_the_way(group)]
     if new:
         yield Wave((), tuple(new))
     started, retired = set(new), set[Launch]()

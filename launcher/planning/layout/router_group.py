@@ -7,9 +7,10 @@ from launcher.config.cluster import Node
 from launcher.engines.engine import API_KEY, Role
 from launcher.engines.flags import flag_value
 from launcher.engines.routers import ROUTERS, Front, Upstream
+from launcher.node.record import ROUTER
 from launcher.planning.cluster.survey import Survey
 from launcher.planning.layout import runtime
-from launcher.planning.layout.draft import ROUTER, Draft, expand, template_variables
+from launcher.planning.layout.draft import Draft, expand, template_variables
 from launcher.planning.layout.placement import Placement
 from launcher.planning.layout.plan import Container, Group
 from launcher.planning.recipe.intent import Intent, Process
@@ -57,4 +58,5 @@ def router_group(draft: Draft, process: Process, node: Node, groups: Sequence[Gr
     router, secrets = ROUTERS[engine.name], {API_KEY: key} if key else {}
     around = runtime.basic_runtime(draft.survey.facts[node.name])
     spec = draft.spec(node, process, router.invocation(front), around, secrets, record, variables)
-    return Group((Container(node, spec, link, (), variables),), None, (router.requirement,))
+    container = Container(node, spec, link, (), variables, draft.recipe_dir(node))
+    return Group((container,), None, (router.requirement,))

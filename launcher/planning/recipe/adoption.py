@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from launcher.config.loaded import LoadedRecipe
+from launcher.config.values import KeyPath
 from launcher.engines.engine import Engine
 from launcher.engines.flags import Flag, flag_name, meanings, read_flags, table_entry_as_words
 from launcher.errors import Finding, error
-
-KeyPath = tuple[str | int, ...]
 
 _PROGRAM_WORDS = ("vllm", "serve", "sglang", "python", "python3")
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from launcher.config.loaded import LoadedRecipe
 from launcher.config.recipe import Overrides, Recipe
+from launcher.config.values import KeyPath
 from launcher.engines.catalog import ENGINES
 from launcher.engines.engine import Role, Sizes
 from launcher.engines.flags import has_flag, table_entry_as_words
 from launcher.engines.routers import ROUTERS
 from launcher.errors import BadInput, error, errors_in, warning
-from launcher.planning.recipe.adoption import KeyPath, Layer, Settings
+from launcher.planning.recipe.adoption import Layer, Settings
 from launcher.planning.recipe.image_names import built_name
 from launcher.planning.recipe.intent import Intent, Pool, Process
 from launcher.planning.recipe.rules import (

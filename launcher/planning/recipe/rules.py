@@ -9,6 +9,7 @@ from launcher.engines.flags import flag_name, meanings, read_flags
 from launcher.engines.routers import ROUTERS
 from launcher.errors import Finding, error, warning
 from launcher.planning.recipe.intent import Pool
+from launcher.planning.wording import counted
 
 _OWN_DOCKER_OPTIONS = {
     ("--rm", "--restart", "--name", "--detach", "-d"): "remove it",
@@ -59,7 +60,7 @@ def check_router(loaded: LoadedRecipe, *, routed: bool) -> Iterator[Finding]:
 
 def why_not_across(sizes: Sizes, nodes: int, engine: Engine) -> str | None:
     if sizes.gpus < nodes:
-        return f"{sizes.gpus} GPUs cannot fill {nodes} nodes"
+        return f"{counted(sizes.gpus, 'GPU')} cannot fill {nodes} nodes"
     if sizes.gpus % nodes:
         return f"{sizes.gpus} GPUs cannot be spread evenly over {nodes} nodes"
     return engine.why_not_across(sizes, nodes)
@@ -74,18 +75,18 @@ def check_name(name: str) -> Iterator[Finding]:
         )
 
 
+def bad_layout(problem: str, sizes: Sizes, loaded: LoadedRecipe) -> Finding:
+    fix = "change required_nodes, or the parallel sizes"
+    return error("bad-layout", f"{problem} ({sizes})", fix, where=loaded.where("required_nodes"))
+
+
 def check_layout(pool: Pool, loaded: LoadedRecipe, engine: Engine) -> Iterator[Finding]:
-    if not (nodes := pool.required_nodes):
-        return
-    options = [pool.sizes] + [replace(pool.sizes, pipeline=nodes)] * pool.pipeline_is_open
-    problems = [why_not_across(sizes, nodes, engine) for sizes in options]
-    if all(problems):
-        yield error(
-            "bad-layout",
-            f"{problems[-1]} ({options[-1]})",
-            "change required_nodes, or the parallel sizes",
-            where=loaded.where("required_nodes"),
-        )
+    """Only a cluster tells whether an open pipeline size follows required_nodes."""
+    nodes = pool.required_nodes
+    if nodes and why_not_across(pool.sizes, nodes, engine):
+        sizes = replace(pool.sizes, pipeline=nodes) if pool.pipeline_is_open else pool.sizes
+        if problem := why_not_across(sizes, nodes, engine):
+            yield bad_layout(problem, sizes, loaded)
 
 
 def check_false_flags(loaded: LoadedRecipe) -> Iterator[Finding]:

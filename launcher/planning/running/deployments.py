@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from launcher.node.record import FoundContainer, Record, Slot
+from launcher.node.record import ROUTER, FoundContainer, Record, Slot
 
 ContainerState = Literal["running", "exited", "missing", "unknown"]
 
@@ -75,7 +75,7 @@ class Deployment:
         """The groups that make up the deployment now, the router last. None where one is gone."""
         routed = _best_by_slot(launch for launch in self.launches if launch.record.routed)
         if self.front is None:
-            return {**routed, ("router", 0): None}
+            return {**routed, ROUTER: None}
         behind = {slot: routed.get(slot) for slot in self.front.record.upstreams}
         return {**behind, self.front.record.slot: self.front}
 
@@ -127,6 +127,5 @@ def _standing(launch: Launch) -> tuple[bool, str, str]:
 
 def _best_by_slot(launches: Iterable[Launch]) -> dict[Slot, Launch]:
     best = {launch.record.slot: launch for launch in sorted(launches, key=_standing)}
-    return {
-        slot: best[slot] for slot in sorted(best, key=lambda s: (_ROLE_ORDER.index(s[0]), s[1]))
-    }
+    in_order = sorted(best, key=lambda slot: (_ROLE_ORDER.index(slot.role), slot.replica))
+    return {slot: best[slot] for slot in in_order}

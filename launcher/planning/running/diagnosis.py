@@ -35,11 +35,15 @@ class Witness:
     phase: str = ""
 
 
+def describe_group(record: Record) -> str:
+    return f"replica {record.replica}" if record.role == "engine" else str(record.slot)
+
+
 def describe_rank(record: Record) -> str:
-    if record.role == "router":
-        return "router"
-    group = f"{'replica' if record.role == 'engine' else record.role} {record.replica}, "
-    return f"{group if record.routed else ''}rank {record.rank}"
+    if record.is_router:
+        return describe_group(record)
+    rank = f"rank {record.rank}"
+    return f"{describe_group(record)}, {rank}" if record.routed else rank
 
 
 def diagnose(witnesses: Sequence[Witness], seconds: float | None = None) -> Finding:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from launcher.errors import Finding, error, warning
 from launcher.node.api import Health
-from launcher.node.record import Record, Slot
+from launcher.node.record import ROUTER, Record, Slot
 from launcher.planning.running.deployments import Deployment, Launch
 from launcher.planning.running.diagnosis import describe_rank
 
@@ -110,10 +110,9 @@ def _judge_vacancy(
     """For a group of which no container was found."""
     if problems:
         return Verdict("unknown", next(iter(problems.values())))
-    if slot[0] == "router" and any(verdict.state == "starting" for verdict in others):
+    if slot == ROUTER and any(verdict.state == "starting" for verdict in others):
         return Verdict("starting")  # it is started last
-    group = "router" if slot[0] == "router" else f"{slot[0]} {slot[1]}"
-    return Verdict("failed", error("rank-missing", f"{name}'s {group} is gone", "serve it again"))
+    return Verdict("failed", error("rank-missing", f"{name}'s {slot} is gone", "serve it again"))
 
 
 def find_strays(deployment: Deployment) -> list[Finding]:
@@ -148,14 +147,14 @@ def judge_slots(
 
 def _excuse_router(groups: Mapping[Slot, Verdict]) -> Mapping[Slot, Verdict]:
     """A router that gives no token may only have sent the request to a group that cannot."""
-    router = groups.get(("router", 0))
+    router = groups.get(ROUTER)
     if not (router and router.finding and router.finding.code == "engine-wedged"):
         return groups
-    others = [verdict for slot, verdict in groups.items() if slot[0] != "router"]
+    others = [verdict for slot, verdict in groups.items() if slot != ROUTER]
     if all(verdict.state == "ready" for verdict in others):
         return groups
     model = next((verdict.model for verdict in others if verdict.model), "")
-    return {**groups, ("router", 0): Verdict("ready", model=model)}
+    return {**groups, ROUTER: Verdict("ready", model=model)}
 
 
 def judge_deployment(groups: Mapping[Slot, Verdict]) -> Verdict:
