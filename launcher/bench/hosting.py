@@ -175,9 +175,7 @@ async def hosting(
 
     def without_log_hint(event: Event) -> None:
         """The containers are about to go, and `launcher logs` would find nothing."""
-        if isinstance(event, Step):
-            event = Step(event.text.partition(". Full logs:")[0])
-        context.emit(event)
+        context.emit(Step(event.text) if isinstance(event, Step) else event)
 
     try:
         leftover = prospect.survey.deployments.get(name)

@@ -9,7 +9,7 @@ from launcher.config.cluster import Cluster
 from launcher.errors import LauncherError
 from launcher.node.probe import Interest
 from launcher.node.record import Record
-from launcher.operations.cluster.choice import choose_cluster
+from launcher.operations.cluster.choice import choose_cluster, cluster_asked_for
 from launcher.operations.cluster.survey import select_nodes
 from launcher.operations.context import Context
 from launcher.operations.serving.request import Request, look, plan_on
@@ -73,8 +73,8 @@ class Scout:
 
 def candidate_clusters(context: Context, request: Request) -> Sequence[Cluster]:
     """Raises BadInput for a cluster or a node that the file does not have."""
-    file, name = context.inventory.file, request.cluster or request.intent.recipe.cluster
-    clusters = [file.cluster(name)] if name and name != "auto" else file.clusters
+    file = context.inventory.file
+    clusters = file.named_or_all(cluster_asked_for(file, request.intent, request.cluster))
     select_nodes((node for cluster in clusters for node in cluster.nodes), request.nodes)
     return clusters
 

@@ -38,9 +38,10 @@ def render(outcome: Outcome, serve_command: Callable[[Entry], str]) -> str:
     title = escape(f"Benchmark of {', '.join(dict.fromkeys(recipes))}")
     hardware = escape(", ".join(dict.fromkeys(point.hardware for point in setups.values())))
     parts = [f"<h1>{title}</h1>"]
-    parts += [
-        f'<p class="note">Measured on {hardware}. Throughput counts output tokens.</p>'
-    ] * bool(measured)
+    if measured:
+        parts.append(
+            f'<p class="note">Measured on {hardware}. Throughput counts output tokens.</p>'
+        )
     for variant, failure in outcome.failures:
         fixes = "\n".join(
             dict.fromkeys(f"fix: {f['fix']}" for f in failure.findings if f.get("fix"))

@@ -33,7 +33,7 @@ def show_points(terminal: Terminal, variants: Sequence[Variant], *, search: bool
         for conc in each.concurrencies
     ]
     if terminal.as_json:
-        terminal.json({"points": points, "findings": terminal.findings_as_json()})
+        terminal.json_with_findings({"points": points})
         return
     rows = [(v.reference, str(s.workload), ", ".join(map(str, s.concurrencies))) for v, s in series]
     terminal.result(table([("VARIANT", "SCENARIO", "CONCURRENCIES"), *rows]))
@@ -61,7 +61,7 @@ async def sweep_and_show(
     terminal.say(f"the report is {out / REPORT}")
     if terminal.as_json:
         document = {**_as_json(outcome, selection), "report": str(out / REPORT)}
-        terminal.json({**document, "findings": terminal.findings_as_json()})
+        terminal.json_with_findings(document)
     return 1 if outcome.failures or outcome.findings else 0
 
 

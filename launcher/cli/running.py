@@ -15,7 +15,6 @@ import typer
 
 from launcher.cli.options import Globals
 from launcher.cli.terminal import Terminal
-from launcher.config.cluster import Node
 from launcher.config.load import load_inventory
 from launcher.config.loaded import Inventory
 from launcher.errors import BadInput, LauncherError, error
@@ -48,7 +47,7 @@ def reporting(invocation: typer.Context, as_json: bool) -> Iterator[Terminal]:
         failure = problem if isinstance(problem, LauncherError) else _unexpected(problem)
         terminal.report(failure.findings)
         if as_json:
-            terminal.json({"findings": terminal.findings_as_json()})
+            terminal.json_with_findings({})
         raise typer.Exit(failure.exit_code) from None
     finally:
         terminal.close()
@@ -59,19 +58,14 @@ def inventory_of(invocation: typer.Context) -> Inventory:
 
 
 def run(
-    invocation: typer.Context,
-    as_json: bool,
-    work: Work,
-    *,
-    inventory: Inventory | None = None,
-    approve_key: Callable[[Node, str], bool] | None = None,
+    invocation: typer.Context, as_json: bool, work: Work, *, inventory: Inventory | None = None
 ) -> NoReturn:
     """Runs a command that talks to nodes. What `work` returns is the exit code."""
 
     async def connected(terminal: Terminal) -> int | None:
         files = inventory or inventory_of(invocation)
         _cancel_on_signals()
-        async with Fleet(_ask_secret if sys.stdin.isatty() else None, approve_key) as fleet:
+        async with Fleet(_ask_secret if sys.stdin.isatty() else None) as fleet:
             return await work(Context(files, fleet, terminal.emit), terminal)
 
     with reporting(invocation, as_json) as terminal:

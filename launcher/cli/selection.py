@@ -9,7 +9,6 @@ from pathlib import Path
 from launcher.bench.outcome import Entry
 from launcher.config.load import list_recipes, load_recipe, load_variants
 from launcher.config.loaded import LoadedRecipe
-from launcher.errors import BadInput, errors_in
 from launcher.operations.context import Context
 from launcher.operations.serving.credentials import load_secrets
 from launcher.operations.serving.request import Request
@@ -39,9 +38,9 @@ class Selection:
 
     def request(self, intent: Intent) -> Request:
         secrets = load_secrets(intent)
-        if unset := errors_in(secrets.findings):
-            raise BadInput(*unset)
-        return Request(intent, secrets, self.cluster, self.nodes or (), patience=self.patience)
+        request = Request(intent, secrets, self.cluster, self.nodes or (), patience=self.patience)
+        request.require_secrets()
+        return request
 
     def serve_command(self, entry: Entry) -> str:
         words = ["launcher", "serve", entry.variant.reference]

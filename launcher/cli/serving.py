@@ -40,7 +40,7 @@ async def recipe_to_serve(context: Context, wish: Wish, *, probe: bool) -> Loade
 
 def show_recipe(terminal: Terminal, loaded: LoadedRecipe) -> None:
     if terminal.as_json:
-        terminal.json({"recipe": loaded.written, "findings": terminal.findings_as_json()})
+        terminal.json_with_findings({"recipe": loaded.written})
     else:
         terminal.result(recipe_text(loaded.written).rstrip("\n"))
 
@@ -54,7 +54,7 @@ async def show_dry_run(
     rehearsal = await rehearse(context, request, probe=probe)
     terminal.report(rehearsal.findings)
     if terminal.as_json:
-        terminal.json({**plan_as_json(rehearsal.plan), "findings": terminal.findings_as_json()})
+        terminal.json_with_findings(plan_as_json(rehearsal.plan))
     else:
         ssh = {n.name: (await context.fleet.endpoint(n)).ssh_argv for n in rehearsal.plan.nodes}
         script = plan_as_script(rehearsal, ssh)
@@ -83,7 +83,7 @@ async def serve_and_show(
         await _show_how_to_use(context, terminal, request, served)
     if terminal.as_json:
         document = deployment_as_json(status) | ({"timings": spent} if timings else {})
-        terminal.json({**document, "findings": terminal.findings_as_json()})
+        terminal.json_with_findings(document)
     if request.show_logs:
         show = partial(show_log_line, as_json=terminal.as_json, timestamps=False, flush=True)
         query = LogQuery(follow=True, tail=0 if request.wait else None)

@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ _LABELS = {
 }
 
 
-def finding_as_json(finding: Finding) -> dict[str, Any]:
+def _finding_as_json(finding: Finding) -> dict[str, Any]:
     keys = ("severity", "code", "node", "message", "fix", "where", "evidence")
     return {key: getattr(finding, key) for key in keys}
 
@@ -45,8 +45,8 @@ class Terminal:
         match event:
             case Finding():
                 self.report([event])
-            case Step(text):
-                self.say(text)
+            case Step(text, hint):
+                self.say(f"{text}. {hint}" if hint else text)
             case Stage(name):
                 self.stopwatch.begin(name)
             case Progress():
@@ -87,10 +87,10 @@ class Terminal:
         except BrokenPipeError:
             discard_output()  # the exit code must still tell the truth
 
-    def findings_as_json(self) -> list[dict[str, Any]]:
-        """Errors first."""
+    def json_with_findings(self, document: Mapping[str, Any]) -> None:
+        """Adds all that was reported, errors first."""
         ordered = sorted(self.findings, key=lambda finding: list(_LABELS).index(finding.severity))
-        return list(map(finding_as_json, ordered))
+        self.json({**document, "findings": list(map(_finding_as_json, ordered))})
 
     def close(self) -> None:
         if self._board:

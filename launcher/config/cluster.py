@@ -143,6 +143,9 @@ class ClusterFile(Table):
         hooks = self.before_serve.get(cluster_name)
         return hooks.commands if hooks else ()
 
+    def named_or_all(self, name: str | None) -> tuple[Cluster, ...]:
+        return (self.cluster(name),) if name else self.clusters
+
     def cluster(self, name: str) -> Cluster:
         for cluster in self.clusters:
             if cluster.name == name:

@@ -30,3 +30,12 @@ def read_answer(line: bytes) -> tuple[str, str | None]:
     verdict, _, rest = line.decode(errors="replace").partition(" ")
     machine, _, holder = rest.partition(" ")
     return machine, (holder or "another operator") if verdict == "refused" else None
+
+
+def holder(user: str, machine: str, command: str, process: int) -> str:
+    """Other operators' launchers read this, whatever their version."""
+    return f"{user}@{machine} ({command}, process {process})"
+
+
+def is_watcher(holder: str) -> bool:
+    return "(watch, " in holder

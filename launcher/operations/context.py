@@ -1,6 +1,6 @@
 """What every operation works with."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from launcher.config.loaded import Inventory
@@ -16,15 +16,15 @@ class Context:
     emit: Emit
 
 
-def enforce(
-    context: Context, findings: Iterable[Finding], *, force: bool, later: Collection[str] = ()
-) -> None:
-    """Reports all findings at once, and stops at an error. Those in `later` are not yet due."""
-    due = [finding for finding in findings if finding.code not in later]
+def enforce(context: Context, findings: Iterable[Finding], *, force: bool = False) -> None:
+    """Reports all findings at once, and stops at an error unless forced to go on."""
+    findings = list(findings)
     if force:
-        due = [replace(f, severity="warning") if f.severity == "error" else f for f in due]
-    for finding in due:
+        findings = [
+            replace(f, severity="warning") if f.severity == "error" else f for f in findings
+        ]
+    for finding in findings:
         if finding.severity != "error":
             context.emit(finding)
-    if errors := errors_in(due):
+    if errors := errors_in(findings):
         raise ClusterFailure(*errors)

@@ -11,6 +11,7 @@ class Step:
     """Something has begun, or is done."""
 
     text: str
+    hint: str = ""  # what the user can do next with the deployment
 
 
 @dataclass(frozen=True)

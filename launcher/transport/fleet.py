@@ -42,13 +42,8 @@ class Endpoint:
 class Fleet:
     """Holds one connection for each node, opened by its first command and again after a loss."""
 
-    def __init__(
-        self,
-        ask_secret: Callable[[str], str] | None = None,
-        approve_key: Callable[[Node, str], bool] | None = None,
-    ) -> None:
+    def __init__(self, ask_secret: Callable[[str], str] | None = None) -> None:
         self._ask_secret = ask_secret
-        self._approve_key = approve_key
         self._config = SshConfig()
         self._dialer: Dialer | None = None
         self._links: dict[tuple[object, ...], LocalLink | SshLink] = {}
@@ -87,10 +82,10 @@ class Fleet:
         argv.append(f"{node.ssh_user}@{node.ssh_ip}" if node.ssh_user else node.ssh_ip)
         return Endpoint(target.hostname, target.user, target.port, False, tuple(argv))
 
-    def host_key(self, node: Node) -> str | None:
-        """The fingerprint that `approve_key` accepted for the node, if it was asked."""
+    def unknown_key(self, node: Node) -> str | None:
+        """The host key's fingerprint, if the node was refused only for being a stranger."""
         link = self._links.get(_identity(node))
-        return None if link is None or isinstance(link, LocalLink) else link.approved_key
+        return None if link is None or isinstance(link, LocalLink) else link.unknown_key
 
     @contextlib.asynccontextmanager
     async def _started(self, node: Node, command: Command, mode: Mode) -> AsyncIterator[Process]:
@@ -136,7 +131,7 @@ class Fleet:
         from launcher.transport.ssh.sessions import SshLink
 
         self._dialer = self._dialer or Dialer(self._ask_secret)
-        return SshLink(node, self._config, self._dialer, self._approve_key)
+        return SshLink(node, self._config, self._dialer)
 
 
 def _identity(node: Node) -> tuple[object, ...]:

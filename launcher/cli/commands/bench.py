@@ -3,7 +3,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import ClusterOption, JsonOption, NodeOption, SetOption
+from launcher.cli.options import (
+    PATIENCE_SECONDS,
+    ClusterOption,
+    JsonOption,
+    NodeOption,
+    PatienceOption,
+    SetOption,
+)
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -28,10 +35,7 @@ def bench(
     cluster: ClusterOption = None,
     node: NodeOption = None,
     settings: SetOption = None,
-    timeout: Annotated[
-        float,
-        typer.Option(min=1, metavar="SECONDS", help="Give a variant up if it stalls this long."),
-    ] = 900,
+    timeout: PatienceOption = PATIENCE_SECONDS,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the points, and connect to nothing.")
     ] = False,

@@ -3,7 +3,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import ClusterOption, JsonOption, NodeOption, SetOption
+from launcher.cli.options import (
+    PATIENCE_SECONDS,
+    ClusterOption,
+    JsonOption,
+    NodeOption,
+    PatienceOption,
+    SetOption,
+)
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -27,10 +34,7 @@ def compare(
     cluster: ClusterOption = None,
     node: NodeOption = None,
     settings: SetOption = None,
-    timeout: Annotated[
-        float,
-        typer.Option(min=1, metavar="SECONDS", help="Give up after this long without progress."),
-    ] = 900,
+    timeout: PatienceOption = PATIENCE_SECONDS,
     as_json: JsonOption = False,
 ) -> None:
     """Check that two variants give the same greedy answers.
@@ -58,7 +62,7 @@ def compare(
         terminal.report([] if found.match else [mismatch(found, a, b)])
         if as_json:
             document = {"a": a, "b": b, **comparison_as_json(found, tolerance)}
-            terminal.json({**document, "findings": terminal.findings_as_json()})
+            terminal.json_with_findings(document)
         return 0 if found.match else 1
 
     run(invocation, as_json, work)

@@ -57,7 +57,7 @@ def doctor(
                 view.show(terminal, checkups[-1])
         if as_json:
             listed = list(map(view.as_json, checkups))
-            terminal.json({"findings": terminal.findings_as_json(), "clusters": listed})
+            terminal.json_with_findings({"clusters": listed})
         return int(bool(errors_in(terminal.findings)))
 
     run(invocation, as_json, work)

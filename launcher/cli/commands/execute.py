@@ -60,7 +60,7 @@ def execute(
         if as_json:
             keys = ("node", "exit_code", "stdout", "stderr")
             results = [{key: getattr(outcome, key) for key in keys} for outcome in outcomes]
-            terminal.json({"results": results, "findings": terminal.findings_as_json()})
+            terminal.json_with_findings({"results": results})
         return max((outcome.exit_code for outcome in outcomes), default=0)
 
     run(invocation, as_json, work)

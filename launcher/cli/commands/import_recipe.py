@@ -39,7 +39,7 @@ def import_recipe(
         terminal.report(imported.findings)
         if as_json:
             saved = {"name": imported.name, "path": str(path)}
-            terminal.json({**saved, "findings": terminal.findings_as_json()})
+            terminal.json_with_findings(saved)
         else:
             terminal.result(f"wrote {path}")
             reference = reference_to(path, invocation.obj.config)

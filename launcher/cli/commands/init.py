@@ -38,21 +38,20 @@ def init(
     with reporting(invocation, as_json):
         path = operation.target_of(invocation.obj.config, overwrite=force)
         inventory = operation.inventory_of_hosts(hosts, name, path)
-    unknown = operation.UnknownKeys()
 
     async def work(context: "Context", terminal: "Terminal") -> None:
         def approve(keys: Mapping[str, str]) -> None:
             _approve(terminal, keys, unasked=accept_new_keys)
 
-        nodes = await operation.init(context, path, unknown, approve, overwrite=force)
+        nodes = await operation.init(context, path, approve, overwrite=force)
         if as_json:
             written = {"path": str(path), "cluster": inventory.file.clusters[0].name}
-            terminal.json({**written, "nodes": nodes, "findings": terminal.findings_as_json()})
+            terminal.json_with_findings({**written, "nodes": nodes})
         else:
             terminal.result(f"wrote {path}")
             terminal.say("next: launcher doctor")
 
-    run(invocation, as_json, work, inventory=inventory, approve_key=unknown.note)
+    run(invocation, as_json, work, inventory=inventory)
 
 
 def _approve(terminal: "Terminal", keys: Mapping[str, str], *, unasked: bool) -> None:

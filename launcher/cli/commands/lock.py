@@ -1,8 +1,16 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from launcher.cli.options import ClusterOption, JsonOption, NodeOption, RecipeArgument, SetOption
+from launcher.cli.options import (
+    ClusterOption,
+    JsonOption,
+    NodeOption,
+    OfflineOption,
+    RecipeArgument,
+    SetOption,
+    settings_of,
+)
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -15,9 +23,7 @@ def lock(
     cluster: ClusterOption = None,
     node: NodeOption = None,
     settings: SetOption = None,
-    offline: Annotated[
-        bool, typer.Option("--offline", help="Only pin what is there: never download or pull.")
-    ] = False,
+    offline: OfflineOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Pin a recipe's images and model, in recipe.lock beside it.
@@ -31,7 +37,7 @@ def lock(
     from launcher.planning.recipe.reading import read_intent
 
     async def work(context: "Context", terminal: "Terminal") -> None:
-        changes = [*(settings or ()), *["offline=true"] * offline]
+        changes = settings_of(settings, offline=offline)
         variants = load_variants(recipe, context.inventory, changes)
         # Some variants, or changed ones, add to the lock. The whole recipe replaces it.
         some = bool(settings) or ":" in recipe.rpartition("/")[2]
@@ -39,8 +45,7 @@ def lock(
             context, list(map(read_intent, variants)), cluster, node or (), keep_others=some
         )
         if as_json:
-            findings = terminal.findings_as_json()
-            terminal.json({"path": str(path), **pinned.model_dump(), "findings": findings})
+            terminal.json_with_findings({"path": str(path), **pinned.model_dump()})
         else:
             terminal.result(lock_as_text(path, pinned))
 

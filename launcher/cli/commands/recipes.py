@@ -57,7 +57,7 @@ def validate(
         reviews = review_recipes(inventory, references or (), settings or ())
         terminal.report(finding for review in reviews for finding in review.findings)
         if as_json:
-            terminal.json({"findings": terminal.findings_as_json()})
+            terminal.json_with_findings({})
         else:
             valid = [str(inventory.path)] if inventory.path else []
             for name in valid + [review.name for review in reviews if review.valid]:

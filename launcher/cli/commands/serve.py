@@ -2,7 +2,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from launcher.cli.options import ClusterOption, JsonOption, NodeOption, RecipeArgument, SetOption
+from launcher.cli.options import (
+    PATIENCE_SECONDS,
+    ClusterOption,
+    JsonOption,
+    NodeOption,
+    OfflineOption,
+    PatienceOption,
+    RecipeArgument,
+    SetOption,
+    settings_of,
+)
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -22,10 +32,7 @@ def serve(
         typer.Option("--name", metavar="NAME", help="The deployment's name, if not the folder's."),
     ] = None,
     settings: SetOption = None,
-    timeout: Annotated[
-        float,
-        typer.Option(min=1, metavar="SECONDS", help="Give up after this long without progress."),
-    ] = 900,
+    timeout: PatienceOption = PATIENCE_SECONDS,
     no_wait: Annotated[
         bool, typer.Option("--no-wait", help="Return once the containers have started.")
     ] = False,
@@ -33,9 +40,7 @@ def serve(
         bool, typer.Option("--follow", help="Show the logs while it starts, and afterwards.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Start despite failed checks.")] = False,
-    offline: Annotated[
-        bool, typer.Option("--offline", help="Never download or pull: only copy between nodes.")
-    ] = False,
+    offline: OfflineOption = False,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the commands, and change nothing.")
     ] = False,
@@ -67,7 +72,7 @@ def serve(
     async def work(context: "Context", terminal: "Terminal") -> int | None:
         if no_probe and not dry_run:
             raise bad_usage("--no-probe only goes with --dry-run", "add --dry-run")
-        changes = [*(settings or ()), *["offline=true"] * offline]
+        changes = settings_of(settings, offline=offline)
         wish = Wish(recipe, changes, engine_args or (), name, cluster, node or ())
         loaded = await serving.recipe_to_serve(context, wish, probe=not no_probe)
         if print_recipe:

@@ -45,7 +45,7 @@ def status(
         terminal.report([*(d.finding for d in deployments if d.finding), *report.findings])
         if as_json:
             listed = list(map(view.deployment_as_json, deployments))
-            terminal.json({"deployments": listed, "findings": terminal.findings_as_json()})
+            terminal.json_with_findings({"deployments": listed})
         return int(any(d.state != "ready" for d in deployments) or bool(errors_in(report.findings)))
 
     async def keep_showing(context: "Context", _: "Terminal") -> None:

@@ -38,7 +38,7 @@ def stop(
         failed = bool(errors_in(stopped.findings))
         if as_json:
             names = [] if failed else stopped.names
-            terminal.json({"stopped": names, "findings": terminal.findings_as_json()})
+            terminal.json_with_findings({"stopped": names})
         elif stopped.names:
             terminal.result(f"stopped {', '.join(stopped.names)}" + " as far as it could" * failed)
         elif not failed:

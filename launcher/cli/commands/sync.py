@@ -1,8 +1,16 @@
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
-from launcher.cli.options import ClusterOption, JsonOption, NodeOption, RecipeArgument, SetOption
+from launcher.cli.options import (
+    ClusterOption,
+    JsonOption,
+    NodeOption,
+    OfflineOption,
+    RecipeArgument,
+    SetOption,
+    settings_of,
+)
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -15,9 +23,7 @@ def sync(
     cluster: ClusterOption = None,
     node: NodeOption = None,
     settings: SetOption = None,
-    offline: Annotated[
-        bool, typer.Option("--offline", help="Only copy: never download or pull.")
-    ] = False,
+    offline: OfflineOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Bring a recipe's image, weights and files to every node.
@@ -32,7 +38,7 @@ def sync(
     from launcher.planning.recipe.reading import read_intent
 
     async def work(context: "Context", terminal: "Terminal") -> int:
-        changes = [*(settings or ()), *["offline=true"] * offline]
+        changes = settings_of(settings, offline=offline)
         if names_a_model(recipe):
             intent = Wish(recipe, changes).intent()
         else:
@@ -40,8 +46,7 @@ def sync(
         synced = await operation.sync(context, intent, cluster, node or ())
         terminal.report(synced.left_out)
         if as_json:
-            findings = terminal.findings_as_json()
-            terminal.json({**synced_as_json(intent, synced), "findings": findings})
+            terminal.json_with_findings(synced_as_json(intent, synced))
         else:
             terminal.result(synced_as_text(intent, synced))
         return int(bool(synced.left_out))

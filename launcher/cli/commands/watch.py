@@ -61,7 +61,10 @@ def watch(
                 "--log-dir": folder,
             }
             unit = view.systemd_unit(name, options)
-            terminal.json({"unit": unit}) if as_json else terminal.result(unit)
+            if as_json:
+                terminal.json({"unit": unit})
+            else:
+                terminal.result(unit)
         return
 
     async def work(context: "Context", terminal: "Terminal") -> None:

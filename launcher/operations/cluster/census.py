@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from launcher.config.cluster import Cluster, Node
+from launcher.config.cluster import Cluster, ClusterFile, Node
 from launcher.errors import BadInput, ClusterFailure, Finding, error
 from launcher.node import docker
 from launcher.node.command import Command
@@ -16,6 +16,7 @@ from launcher.planning.running.deployments import Deployment, gather_deployments
 from launcher.transport.fanout import each
 
 Listing = list[FoundContainer] | ClusterFailure
+Answer = list[FoundContainer] | Finding  # a node's containers, or why it could not tell
 
 
 @dataclass(frozen=True)
@@ -73,23 +74,31 @@ async def take_census(
         results = await _glance(context, cluster.nodes, name)
     else:
         results = await each(cluster.nodes, lambda node: list_containers(context, node, name))
-    containers, answered, problems = [], set(), {}
-    for node, result in zip(cluster.nodes, results, strict=True):
-        if isinstance(result, ClusterFailure):
-            problems[node.name] = result.findings[0]
-        else:
-            answered.add(node.name)
-            file = context.inventory.file
-            containers += [c for c in result if not other_cluster_of(c, node, cluster, file)]
-    return Census(cluster, gather_deployments(containers, answered, problems), problems)
+    answers = {
+        node.name: result.findings[0] if isinstance(result, ClusterFailure) else result
+        for node, result in zip(cluster.nodes, results, strict=True)
+    }
+    return census_of(context.inventory.file, cluster, answers)
+
+
+def census_of(file: ClusterFile, cluster: Cluster, answers: Mapping[str, Answer]) -> Census:
+    nodes = {node.name: node for node in cluster.nodes}
+    problems = {name: answer for name, answer in answers.items() if isinstance(answer, Finding)}
+    listed = {name: answer for name, answer in answers.items() if isinstance(answer, list)}
+    own = (
+        container
+        for name, containers in listed.items()
+        for container in containers
+        if not other_cluster_of(container, nodes[name], cluster, file)
+    )
+    return Census(cluster, gather_deployments(own, listed, problems), problems)
 
 
 async def search(
     context: Context, name: str | None, cluster: str | None, *, brief: bool = False
 ) -> list[Census]:
     """Every cluster, unless one is named. A name must not be in two."""
-    file = context.inventory.file
-    clusters = [file.cluster(cluster)] if cluster else file.clusters
+    clusters = context.inventory.file.named_or_all(cluster)
     censuses = await asyncio.gather(*(take_census(context, c, name, brief=brief) for c in clusters))
     found = {
         c.cluster.name: c.deployments[name] for c in censuses if name and name in c.deployments

@@ -18,8 +18,7 @@ async def choose_cluster(
 ) -> Cluster:
     """Touches no node unless there is a choice to make."""
     file = context.inventory.file
-    name = named or intent.recipe.cluster or "auto"
-    if name != "auto" or any(cluster.name == name for cluster in file.clusters):
+    if name := cluster_asked_for(file, intent, named):
         cluster = file.cluster(name)
     else:
         _require_candidates(file)
@@ -40,6 +39,12 @@ async def choose_cluster(
             )
         )
     return cluster
+
+
+def cluster_asked_for(file: ClusterFile, intent: Intent, option: str | None) -> str | None:
+    """None leaves the choice open, as `auto` does unless a cluster has that name."""
+    name = option or intent.recipe.cluster or "auto"
+    return name if name != "auto" or any(each.name == name for each in file.clusters) else None
 
 
 def _require_candidates(file: ClusterFile) -> None:

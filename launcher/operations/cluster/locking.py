@@ -40,7 +40,7 @@ async def deployment_lock(
     context: Context, nodes: Sequence[Node], name: str, doing: str, patience: float = 0
 ) -> AsyncIterator[dict[str, Finding]]:
     """Holds the lock on every node that answers. Gives the problems of those that do not."""
-    me = f"{getpass.getuser()}@{socket.gethostname()} ({doing}, process {os.getpid()})"
+    me = lock.holder(getpass.getuser(), socket.gethostname(), doing, os.getpid())
     claims = [_Claim(node, asyncio.Event()) for node in nodes]
     async with in_background(*(_hold(context, claim, name, me) for claim in claims)):
         for claim in claims:
@@ -55,7 +55,7 @@ async def _settle(claims: list[_Claim], name: str, patience: float) -> None:
     began = time.monotonic()
     while refused := [claim for claim in claims if claim.rival]:
         allowance = 0 if refused[0] is claims[0] else _YIELD_SECONDS
-        if "(watch, " in (refused[0].rival or ""):
+        if lock.is_watcher(refused[0].rival or ""):
             allowance = _WATCHER_SECONDS
         if time.monotonic() - began >= max(allowance, patience):
             raise Locked(

@@ -13,7 +13,7 @@ from launcher.node import api, vitals
 from launcher.node.command import Command, Reply
 from launcher.node.record import Slot
 from launcher.operations.cluster.census import Census, locate, problems_of
-from launcher.operations.cluster.lookout import looking_out
+from launcher.operations.cluster.lookout import Lookout
 from launcher.operations.context import Context
 from launcher.operations.running.status import examine
 from launcher.planning.running.deployments import Deployment, Launch
@@ -58,14 +58,12 @@ async def monitor(
     timeout: float,
     show: Show,
 ) -> NoReturn:
-    file = context.inventory.file
-    clusters = [file.cluster(cluster)] if cluster else list(file.clusters)
+    clusters = context.inventory.file.named_or_all(cluster)
     if name:
-        clusters = [(await locate(context, name, cluster))[0].cluster]
+        census, _ = await locate(context, name, cluster)
+        clusters = (census.cluster,)
     async with contextlib.AsyncExitStack() as stack:
-        lookouts = [
-            await stack.enter_async_context(looking_out(context, c, name)) for c in clusters
-        ]
+        lookouts = [await stack.enter_async_context(Lookout(context, c, name)) for c in clusters]
         meter = _Meter(context, timeout)
         stack.callback(meter.keep_only, set())
         while True:

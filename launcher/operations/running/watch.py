@@ -13,7 +13,7 @@ from launcher.operations.cluster import containers, routing
 from launcher.operations.cluster.census import Census, absent, problems_of, search
 from launcher.operations.cluster.containers import Handle
 from launcher.operations.cluster.locking import Locked, deployment_lock
-from launcher.operations.cluster.lookout import Lookout, looking_out
+from launcher.operations.cluster.lookout import Lookout
 from launcher.operations.context import Context
 from launcher.operations.running.remains import save_logs
 from launcher.operations.running.status import examine
@@ -57,7 +57,7 @@ async def watch(
     context = replace(context, emit=tell_finding)
     census = await _find(context, name, cluster, tell)
     tell(Notice("watching", f"watching {name} on {census.cluster.name}"))
-    async with looking_out(context, census.cluster, name) as lookout:
+    async with Lookout(context, census.cluster, name) as lookout:
         watcher = _Watcher(context, name, policy, log_dir, tell, lookout)
         try:
             await watcher.run(census)
@@ -172,10 +172,8 @@ class _Watcher:
         verdict = await examine(self.context, launch, census.nodes, {}, self.policy.token_timeout)
         behind = [self.wards.get(each) for each in launch.record.upstreams]
         if verdict.state != "ready" and not all(map(_serves, behind)):
-            verdict, history.started = (
-                Verdict("unknown"),
-                time.monotonic(),
-            )  # not the router's fault
+            # A router is not to blame for the groups behind it.
+            verdict, history.started = Verdict("unknown"), time.monotonic()
         if verdict.state == "ready" and not history.serving_since:
             if front and front.whole and launch.record.routed:
                 router = Handle.found(front.containers[0], census.nodes)

@@ -14,11 +14,8 @@ from launcher.planning.layout.hooks import HookRun, plan_hooks
 from launcher.planning.layout.plan import Plan
 from launcher.planning.layout.rollout import plan_rollout
 from launcher.planning.staging.needs import (
-    describe,
-    model_drift,
+    forecast,
     needs_of,
-    obstacles,
-    unavailable_images,
 )
 
 
@@ -46,9 +43,7 @@ async def rehearse(context: Context, request: Request, *, probe: bool) -> Rehear
     findings += check_launch(intent, plan, rollout.starting, survey)
     needs = needs_of(intent, survey, plan.runs)
     if probe:
-        findings += [*obstacles(intent, survey, needs), *model_drift(intent, needs)]
-        findings += unavailable_images(needs) if intent.recipe.offline else ()
-        findings += describe(intent, needs)
+        findings += forecast(intent, survey, needs)
     # Docker can pull for itself, and an engine can download. Neither can do these.
     sync_first = needs if probe else needs.folder or plan.model_path
     return Rehearsal(

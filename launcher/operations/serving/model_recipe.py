@@ -15,7 +15,7 @@ from launcher.engines.engine import Sizes
 from launcher.engines.flags import has_flag
 from launcher.errors import BadInput, Finding, warning
 from launcher.node.facts import GIB, ModelFiles
-from launcher.operations.cluster.choice import choose_cluster
+from launcher.operations.cluster.choice import choose_cluster, cluster_asked_for
 from launcher.operations.cluster.survey import select_nodes, survey_cluster
 from launcher.operations.context import Context
 from launcher.operations.events import Step
@@ -104,13 +104,9 @@ def _keys(sizes: Sizes, plain: Intent) -> dict[str, Any]:
 async def _surveys(context: Context, wish: Wish, intent: Intent) -> list[Survey]:
     """The clusters that may be chosen, in the order that `auto` prefers them."""
     file = context.inventory.file
-    name = wish.cluster or intent.recipe.cluster or "auto"
-    if name != "auto" or any(cluster.name == name for cluster in file.clusters):
-        clusters = [file.cluster(name)]
-    else:
-        clusters = list(file.clusters)
+    clusters = file.named_or_all(cluster_asked_for(file, intent, wish.cluster))
     surveys = await asyncio.gather(*(survey_cluster(context, c, intent.interest) for c in clusters))
-    running = [s for s in surveys if any(x.alive for x in s.deployment(intent.name).launches)]
+    running = [s for s in surveys if s.deployment(intent.name).alive]
     offered = [s for s in surveys if s.cluster.name in file.nccl and _has_nodes(s, wish.nodes)]
     if len(surveys) > 1 and (running or offered):
         return running or offered

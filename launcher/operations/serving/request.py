@@ -1,11 +1,12 @@
 """What `serve` is asked for, and the plan that this gives on a cluster."""
 
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from launcher.config.cluster import Cluster
-from launcher.errors import Finding
+from launcher.errors import BadInput, Finding, errors_in
 from launcher.operations.cluster.survey import select_nodes, survey_cluster
 from launcher.operations.context import Context
 from launcher.planning.cluster.survey import Survey
@@ -14,8 +15,6 @@ from launcher.planning.layout.planner import make_plan
 from launcher.planning.recipe.intent import Intent
 from launcher.planning.recipe.secrets import Secrets
 from launcher.planning.running.redaction import redactor
-
-PATIENCE_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,13 @@ class Request:
     nodes: Sequence[str] = ()
     force: bool = False
     wait: bool = True
-    patience: float = PATIENCE_SECONDS
+    patience: float = math.inf  # seconds without progress
     show_logs: bool = False
     settings: Sequence[str] = ()  # from --set, which a dry run repeats
+
+    def require_secrets(self) -> None:
+        if unset := errors_in(self.secrets.findings):
+            raise BadInput(*unset)
 
 
 def plan_on(request: Request, survey: Survey, only: Collection[str] = ()) -> Plan:

@@ -45,7 +45,7 @@ class Transaction:
         fallbacks = rollout.predecessors_of(loading)
         debris = [launch for launch in rollout.leftovers if launch not in fallbacks]
         await containers.remove(self.context, self._handles(debris))
-        self._router, wait = rollout.router, wait or rollout.rolling
+        self._router = rollout.router
         engines = [launch for launch in loading if launch is not rollout.router]
         try:
             model = await self._adopt(engines, fallbacks) if engines and wait else ""
@@ -151,15 +151,13 @@ class Transaction:
                     )
                 )
         else:
-            logs = f"launcher logs {shell_word(self.name)}"
-            self.context.emit(
-                Step(f"stopped what was started on {_where(started)}. Full logs: {logs}")
-            )
+            logs = f"Full logs: launcher logs {shell_word(self.name)}"
+            self.context.emit(Step(f"stopped what was started on {_where(started)}", hint=logs))
 
     async def _bring_back(self, launches: Sequence[Launch]) -> None:
         self.context.emit(Step(f"bringing the previous {self.name} back"))
         try:
-            await restart(self.context, launches, self.nodes, self.vigil)
+            await self._restart(launches)
         except ClusterFailure as failure:
             for problem in failure.findings:
                 message = f"the previous {self.name} did not come back: {problem.message}"
@@ -170,21 +168,17 @@ class Transaction:
             self._router = next((x for x in launches if x.record.is_router), self._router)
             self.context.emit(Step(f"the previous {self.name} serves again"))
 
+    async def _restart(self, launches: Sequence[Launch]) -> None:
+        found = [container for launch in launches for container in launch.containers]
+        started_at = await containers.restart(self.context, found, self.nodes)
+        groups = [
+            [replace(handle, since=started_at[handle.name]) for handle in self._handles([launch])]
+            for launch in launches
+        ]
+        await await_tokens(self.context, groups, self.vigil)
+
     def _handles(self, launches: Iterable[Launch]) -> list[Handle]:
         return [Handle.found(c, self.nodes) for launch in launches for c in launch.containers]
-
-
-async def restart(
-    context: Context, launches: Sequence[Launch], nodes: Mapping[str, Node], vigil: Vigil
-) -> None:
-    """Starts stopped groups again as they were, and waits for their tokens."""
-    found = [container for launch in launches for container in launch.containers]
-    started_at = await containers.restart(context, found, nodes)
-    groups = [
-        [replace(Handle.found(c, nodes), since=started_at[c.name]) for c in launch.containers]
-        for launch in launches
-    ]
-    await await_tokens(context, groups, vigil)
 
 
 def _where(handles: Iterable[Handle]) -> str:

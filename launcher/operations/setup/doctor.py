@@ -26,7 +26,7 @@ from launcher.planning.hostlist import fold
 from launcher.planning.layout.hooks import plan_hooks
 from launcher.planning.layout.placement import NoRoom
 from launcher.planning.layout.plan import Plan
-from launcher.planning.staging import needs as staging
+from launcher.planning.staging.needs import forecast, needs_of
 from launcher.transport.fanout import each, every
 
 _ACCESS = "SSH and Docker"
@@ -51,8 +51,7 @@ class Checkup:
 
 def clusters_to_check(context: Context, name: str | None, nodes: Sequence[str]) -> list[Cluster]:
     """All of the file's, less the nodes that were not asked for."""
-    file = context.inventory.file
-    clusters = [file.cluster(name)] if name else file.clusters
+    clusters = context.inventory.file.named_or_all(name)
     wanted = {node.name for node in select_nodes((n for c in clusters for n in c.nodes), nodes)}
     return [
         cluster.model_copy(
@@ -89,13 +88,8 @@ async def check_recipe(context: Context, request: Request, *, thorough: bool) ->
     left_out = unused_nodes(request, survey)
     audit[_ACCESS] = [f for f in left_out if f.node in offered or f.severity == "error"]
     audit |= audit_launch(intent, plan, plan.groups, survey)
-    needs = staging.needs_of(intent, survey, plan.runs)
-    audit["staging"] = [
-        *staging.obstacles(intent, survey, needs),
-        *staging.model_drift(intent, needs),
-        *(staging.unavailable_images(needs) if intent.recipe.offline else ()),
-        *staging.describe(intent, needs),
-    ]
+    needs = needs_of(intent, survey, plan.runs)
+    audit["staging"] = list(forecast(intent, survey, needs))
     if plan_hooks(context.inventory, cluster.name, intent, plan.groups):
         audit = {topic: list(map(_left_to_hooks, found)) for topic, found in audit.items()}
     audit |= await _try_plan(context, plan, survey, audit)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,21 +38,9 @@ def inventory_of_hosts(hosts: Sequence[str], name: str, path: Path) -> Inventory
     return Inventory(file, path, path.parent)
 
 
-@dataclass
-class UnknownKeys:
-    """Refuses each key at first, so that all can be shown and approved together."""
-
-    fingerprints: dict[str, str] = field(default_factory=dict)  # by node name
-
-    def note(self, node: Node, fingerprint: str) -> bool:
-        self.fingerprints.setdefault(node.name, fingerprint)
-        return False
-
-
 async def init(
     context: Context,
     path: Path,
-    unknown: UnknownKeys,
     approve: Callable[[Mapping[str, str]], None],
     *,
     overwrite: bool,
@@ -62,7 +50,7 @@ async def init(
     cluster = file.clusters[0]
     first = await each(cluster.nodes, lambda node: probe_node(context, node, Interest()))
     results = dict(zip((node.name for node in cluster.nodes), first, strict=True))
-    keys = {name: unknown.fingerprints[name] for name in results if name in unknown.fingerprints}
+    keys = {node.name: key for node in cluster.nodes if (key := context.fleet.unknown_key(node))}
     failures = [r for n, r in results.items() if isinstance(r, ClusterFailure) and n not in keys]
     if failures:
         raise ClusterFailure(*(finding for failure in failures for finding in failure.findings))

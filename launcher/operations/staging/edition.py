@@ -103,7 +103,7 @@ class Edition:
 
 def _nowhere(intent: Intent, what: Sequence[str]) -> ClusterFailure:
     """For files that nothing may or can download."""
-    lack = f"neither a node nor this machine has {hub.listed(what)} of {intent.model}"
+    lack = f"neither a node nor this machine has {', '.join(what)} of {intent.model}"
     if intent.model_source == "path":
         fix = "put the whole model at that path on one node, or correct model"
         return ClusterFailure(error("model-unavailable", lack, fix))

@@ -62,14 +62,10 @@ async def published(
 def no_route(intent: Intent, what: Sequence[str], faults: Sequence[Fault]) -> Finding:
     return error(
         "model-unavailable",
-        f"no node has {listed(what)} of {intent.model}, and the hub cannot be reached",
+        f"no node has {', '.join(what)} of {intent.model}, and the hub cannot be reached",
         "put the model in the cache of one node or of this machine, or set HF_ENDPOINT",
         evidence={fault.node: f"{fault.node}: {fault.said}" for fault in faults}.values(),
     )
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names).replace("every file", "any file")
 
 
 async def _ask(courier: Courier, intent: Intent, method: str, **arguments: Any) -> Any:

@@ -35,7 +35,7 @@ async def lock(
         survey, nodes, left_out = await survey_for(context, intent, cluster, only)
         enforce(context, left_out, force=True)
         everywhere = needs_everywhere(intent, survey, nodes)
-        enforce(context, obstacles(intent, survey, everywhere), force=False)
+        enforce(context, obstacles(intent, survey, everywhere))
         node = _best_stocked(everywhere)
         needs = needs_everywhere(intent, survey, [node])
         unbuilt = [(each, [node]) for pinned in needs.pinned for each in pinned.inputs]

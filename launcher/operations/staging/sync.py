@@ -25,13 +25,13 @@ async def sync(
     context: Context, intent: Intent, cluster: str | None, only: Sequence[str]
 ) -> Synced:
     """On every node, since where it will run depends on which GPUs are free by then."""
-    enforce(context, intent.findings, force=False)
+    enforce(context, intent.findings)
     survey, nodes, left_out = await survey_for(context, intent, cluster, only)
     needs = needs_everywhere(intent, survey, nodes)
-    enforce(context, obstacles(intent, survey, needs), force=False)
+    enforce(context, obstacles(intent, survey, needs))
     copied = await stage(context, intent, survey, needs, model=True)
     state = needs_everywhere(intent, await survey_again(context, intent, survey, nodes), nodes)
-    enforce(context, model_drift(intent, state), force=False)
+    enforce(context, model_drift(intent, state))
     return Synced(survey.cluster.name, state, copied, left_out)
 
 

@@ -27,7 +27,8 @@ def group_fingerprint(
     processes = [process]
     if sizes:
         pool = next(pool for pool in intent.pools if pool.role == slot.role)
-        processes += [pool.workers] * (nodes > 1)
+        if nodes > 1:
+            processes.append(pool.workers)
         keys = {"entrypoint", "mounts", "docker_args", "resources"}
         version = (stock.commit or stock.sample) if stock else intent.revision
         parts += [intent.model, version, intent.backend or "mp", nodes]

@@ -29,7 +29,7 @@ class Stock:
     commit: str | None  # None for a path, and until the hub has been asked
     copies: Mapping[str, ModelFiles]  # by node
     sizes: Mapping[str, int]  # of the files that the engine loads and some node has whole
-    gaps: Sequence[str]  # what no node has
+    gaps: Sequence[str]  # words to follow "no node has"
 
     def lacking(self, node: str) -> list[str]:
         held = self.copies[node].sizes if node in self.copies else {}
@@ -91,7 +91,7 @@ def stock_of(intent: Intent, commit: str | None, copies: Mapping[str, ModelFiles
     shards = {shard for copy in copies.values() for shard in copy.shards}
     gaps = [*(name for name in names if name not in sizes), *missing_shards(names, shards, args)]
     if not copies:
-        gaps = ["every file"]
+        gaps = ["any file"]
     elif intent.model_source == "hub" and not gaps:
         gaps = missing_parts(names, args)
     return Stock(commit, copies, sizes, gaps)

@@ -102,7 +102,16 @@ def unavailable_images(needs: Needs) -> Iterator[Finding]:
         )
 
 
-def describe(intent: Intent, needs: Needs) -> Iterator[Finding]:
+def forecast(intent: Intent, survey: Survey, needs: Needs) -> Iterator[Finding]:
+    """What staging would refuse, and what it would do."""
+    yield from obstacles(intent, survey, needs)
+    yield from model_drift(intent, needs)
+    if intent.recipe.offline:
+        yield from unavailable_images(needs)
+    yield from _steps(intent, needs)
+
+
+def _steps(intent: Intent, needs: Needs) -> Iterator[Finding]:
     steps = [f"send the recipe's files to {fold(needs.folder)}"] if needs.folder else []
     for image, nodes in needs.images:
         how = "copy" if image.holders else "build" if image.base else "pull"

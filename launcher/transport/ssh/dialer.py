@@ -60,14 +60,17 @@ class Dialer:
         self._jump_dials: dict[Target, Shared[SSHClientConnection]] = {}
 
     async def connect(
-        self, target: Target, pin: str | None = None, approve: Callable[[str], bool] | None = None
+        self,
+        target: Target,
+        pin: str | None = None,
+        on_unknown: Callable[[str], None] | None = None,
     ) -> SSHClientConnection:
         """Raises NodeUnreachable, with a finding that names no node yet."""
         began = time.monotonic()
         paths = (*target.user_known_hosts, *target.global_known_hosts)
         for path in set(paths) - self._known_hosts.keys():
             self._known_hosts[path] = KnownHosts(path)
-        check = HostKeyCheck(target, [self._known_hosts[path] for path in paths], pin, approve)
+        check = HostKeyCheck(target, [self._known_hosts[path] for path in paths], pin, on_unknown)
         delays = iter(_RETRY_DELAYS)
         while True:
             tunnel = await self._jump(target.jump) if target.jump else None

@@ -17,9 +17,9 @@ class HostKeyCheck:
         target: Target,
         files: list[KnownHosts],
         pin: str | None,
-        approve: Callable[[str], bool] | None,
+        on_unknown: Callable[[str], None] | None,
     ) -> None:
-        self._target, self._files, self._pin, self._approve = target, files, pin, approve
+        self._target, self._files, self._pin, self._on_unknown = target, files, pin, on_unknown
         usual_port = target.port == 22 or target.host_key_alias
         host = target.host_key_alias or target.hostname
         self._name = host if usual_port else f"[{host}]:{target.port}"
@@ -104,8 +104,8 @@ class HostKeyCheck:
         if target.strict_host_keys == "accept-new":
             self._new_key = key_type, key
             return None
-        if self._approve and self._approve(seen):
-            return None
+        if self._on_unknown:
+            self._on_unknown(seen)
         port = "" if target.port == 22 else f"-p {target.port} "
         return error(
             "ssh-host-key-unknown",

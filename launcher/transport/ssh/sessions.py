@@ -33,16 +33,9 @@ class _Connection:
 
 
 class SshLink:
-    def __init__(
-        self,
-        node: Node,
-        config: SshConfig,
-        dialer: Dialer,
-        approve_key: Callable[[Node, str], bool] | None,
-    ) -> None:
+    def __init__(self, node: Node, config: SshConfig, dialer: Dialer) -> None:
         self._node, self._config, self._dialer = node, config, dialer
-        self._approve_key = approve_key
-        self.approved_key: str | None = None
+        self.unknown_key: str | None = None
         self._connections: list[_Connection] = []
         self._dial = Shared(self._add_connection)
         self._queue = asyncio.Lock()
@@ -71,21 +64,15 @@ class SshLink:
     async def _add_connection(self) -> None:
         target = await self._config.target_of(self._node)
         try:
-            ssh = await self._dialer.connect(target, self._node.host_key, self._approve)
+            ssh = await self._dialer.connect(target, self._node.host_key, self._note_unknown)
         except NodeUnreachable as failure:
             raise NodeUnreachable(replace(failure.findings[0], node=self._node.name)) from None
         if ssh.is_closed():
             raise _connection_lost(self._node.name, None)
         self._connections.append(_Connection(ssh))
 
-    def _approve(self, fingerprint: str) -> bool:
-        if (
-            not self.approved_key
-            and self._approve_key
-            and self._approve_key(self._node, fingerprint)
-        ):
-            self.approved_key = fingerprint
-        return fingerprint == self.approved_key
+    def _note_unknown(self, fingerprint: str) -> None:
+        self.unknown_key = self.unknown_key or fingerprint
 
     async def _start_where_free(self, session: "_Session") -> bool:
         while connection := next((c for c in self._live() if not c.full), None):
