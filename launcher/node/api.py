@@ -10,7 +10,7 @@ from launcher.errors import Finding, error
 from launcher.node import docker
 from launcher.node.command import Command
 from launcher.node.record import Record
-from launcher.node.scripts import source
+from launcher.node.scripts import python
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,6 @@ class Health:
     state: Literal["ready", "busy", "starting", "wedged", "inscrutable", "stranger", "refused"]
     detail: str = ""
     model: str = ""
-
-
-def python(script_name: str) -> tuple[str, ...]:
-    """Runs one of our scripts on an image's Python, without its slow site packages."""
-    return ("python3", "-I", "-S", "-c", source(script_name))
 
 
 def check(container: str, record: Record, timeout: float) -> Command:

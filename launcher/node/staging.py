@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from launcher.node.api import python
 from launcher.node.command import Command, script
 from launcher.node.facts import BASES_LABEL
-from launcher.node.scripts import source
+from launcher.node.scripts import python, source
 
 # What passes through these containers' stdout is data, and no log.
 _PASSING = ("run", "--rm", "--interactive", "--log-driver", "none", "--no-healthcheck")
@@ -31,6 +30,19 @@ printf %s "$LAUNCHER_TICKET" >&3
 exec docker load --quiet <&3' "$@"
 """
 
+_COURIER_MODULES = ("basics", "hashing", "shelf", "links", "hub", "orders")  # as they are imported
+
+# With site packages, for huggingface_hub, but never a module from the working directory.
+_START_COURIER = """\
+import sys
+del sys.path[0]
+from types import ModuleType
+for name, text in zip(sys.argv[1::2], sys.argv[2::2]):
+    module = sys.modules["launcher.node.scripts.courier." + name] = ModuleType(name)
+    exec(text, vars(module))
+module.Courier().take_orders()
+"""
+
 _DOCKER_SPACE = """\
 path=$(docker info --format '{{.DockerRootDir}}') || exit
 stat -f -c '%a %S' "$path"
@@ -42,13 +54,8 @@ def unpack_folder(path: str, archive_size: int) -> Command:
 
 
 def courier_program(interpreter: str) -> tuple[str, ...]:
-    """With site packages, for huggingface_hub, but never a module from the working directory."""
-    return (
-        interpreter,
-        "-c",
-        "import sys; del sys.path[0]; exec(sys.argv[1])",
-        source("courier.py"),
-    )
+    modules = (word for name in _COURIER_MODULES for word in (name, source(f"courier/{name}.py")))
+    return (interpreter, "-c", _START_COURIER, *modules)
 
 
 def courier(image: str, options: Sequence[str], folders: Sequence[str]) -> Command:

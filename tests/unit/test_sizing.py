@@ -116,9 +116,10 @@ class Hub(BaseHTTPRequestHandler):
 ASK = """
 from launcher.errors import BadInput
 from launcher.operations.serving.model_lookup import on_the_hub
+from launcher.operations.serving.model_recipe import Wish
 for model in ("org/open", "org/mirror", "org/gated", "org/absent", "org/busy"):
     try:
-        files = on_the_hub(model, None)
+        files = on_the_hub(Wish(model).intent())
         print(files and (len(files.sizes), files.sizes["model.safetensors"], files.config))
     except BadInput as refusal:
         print(refusal.findings[0].code)

@@ -7,3 +7,8 @@ from pathlib import Path
 @cache
 def source(name: str) -> str:
     return (Path(__file__).parent / name).read_text(encoding="utf-8")
+
+
+def python(script_name: str) -> tuple[str, ...]:
+    """Runs one of our scripts on an image's Python, without its slow site packages."""
+    return ("python3", "-I", "-S", "-c", source(script_name))

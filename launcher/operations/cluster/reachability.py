@@ -8,8 +8,8 @@ from typing import Any
 
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, Finding, error, info
-from launcher.node.api import python
 from launcher.node.command import Command
+from launcher.node.scripts import python
 from launcher.operations.cluster.trials import running_trials
 from launcher.operations.context import Context
 from launcher.planning.hostlist import fold

@@ -5,13 +5,17 @@ import logging
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import BadInput, error
+from launcher.errors import BadInput
 from launcher.node.facts import ModelFiles
+from launcher.node.scripts.courier.basics import ANSWER_SECONDS, Fault
+from launcher.node.scripts.courier.hub import asking_hub
+from launcher.planning.recipe.intent import Intent
+from launcher.planning.staging.refusals import hub_refusal
 
-_HUB_SECONDS = 10
 _WEIGHTS = (".safetensors", ".bin", ".pt")
 
 
@@ -37,46 +41,38 @@ def in_own_cache(model: str, revision: str | None) -> ModelFiles | None:
     return files if is_whole(files) else None
 
 
-def on_the_hub(model: str, revision: str | None) -> ModelFiles | None:
+def on_the_hub(intent: Intent) -> ModelFiles | None:
     """None when the hub does not answer: the nodes may still reach it."""
-    from huggingface_hub import errors, hf_hub_download, model_info, utils
+    try:
+        with asking_hub() as hub:
+            return _describe(hub, intent.model or "", intent.revision)
+    except Fault as fault:
+        if refusal := hub_refusal(intent, fault.args[0]):
+            raise BadInput(replace(refusal, where=None)) from None
+    except OSError:
+        pass  # there is no room here for the one file
+    return None
+
+
+def _describe(hub: Any, model: str, revision: str | None) -> ModelFiles:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
-    utils.disable_progress_bars()  # type: ignore[attr-defined]
-    try:
-        listed = model_info(model, revision=revision, files_metadata=True, timeout=_HUB_SECONDS)
-        sizes = {f.rfilename: f.size or 0 for f in listed.siblings or () if "/" not in f.rfilename}
-        sizes |= _sizes_one_by_one(model, listed.sha, [n for n in sizes if not sizes[n]])
-        if "config.json" not in sizes:
-            return ModelFiles("", sizes, {})
-        # In this machine's cache, the one file would look like a download that was cut short.
-        with tempfile.TemporaryDirectory() as cache:
-            config = hf_hub_download(model, "config.json", revision=listed.sha, cache_dir=cache)
-            return ModelFiles("", sizes, _config(config))
-    except errors.GatedRepoError:
-        fix = "accept its terms on its page on the hub, and export HF_TOKEN"
-        raise BadInput(error("model-gated", f"{model} is gated", fix)) from None
-    except errors.RevisionNotFoundError:
-        message = f"{model} has no revision {revision}"
-        raise BadInput(error("revision-unknown", message, "give a branch, tag or commit")) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        message = f"{model} is neither a path here nor a model that Hugging Face shows you"
-        fix = "check its spelling; for a private model, export HF_TOKEN"
-        raise BadInput(error("model-unknown", message, fix)) from None
-    except Exception:  # each major version of the library has another HTTP client's errors
-        return None
-
-
-def _sizes_one_by_one(model: str, commit: str | None, names: list[str]) -> dict[str, int]:
-    """Some mirrors list files without their sizes."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    def size(name: str) -> int:
-        return get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0
-
-    weights = [name for name in names if name.endswith(_WEIGHTS)]
-    with ThreadPoolExecutor(8) as pool:
-        return dict(zip(weights, pool.map(size, weights), strict=True))
+    disable_progress_bars()
+    listed = hub.model_info(model, revision=revision, files_metadata=True, timeout=ANSWER_SECONDS)
+    sizes = {f.rfilename: f.size or 0 for f in listed.siblings or () if "/" not in f.rfilename}
+    # Some mirrors list files without their sizes.
+    if unsized := [name for name, size in sizes.items() if not size and name.endswith(_WEIGHTS)]:
+        urls = (hub.hf_hub_url(model, name, revision=listed.sha) for name in unsized)
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(hub.get_hf_file_metadata, urls)
+            sizes |= {name: file.size or 0 for name, file in zip(unsized, found, strict=True)}
+    if "config.json" not in sizes:
+        return ModelFiles("", sizes, {})
+    # In this machine's cache, the one file would look like a download that was cut short.
+    with tempfile.TemporaryDirectory() as cache:
+        config = hub.hf_hub_download(model, "config.json", revision=listed.sha, cache_dir=cache)
+        return ModelFiles("", sizes, _config(config))
 
 
 def _config(path: str) -> dict[str, Any]:

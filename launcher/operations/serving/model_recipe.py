@@ -130,7 +130,7 @@ async def _find_files(intent: Intent, surveys: list[Survey]) -> ModelFiles | Non
     if (files := in_own_cache(model, intent.revision)) or intent.recipe.offline:
         return files
     try:
-        return await asyncio.to_thread(on_the_hub, model, intent.revision)
+        return await asyncio.to_thread(on_the_hub, intent)
     except BadInput:
         if Path(model).parent.is_dir():
             return None  # more likely a mistyped path, which the caller reports

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import itertools
 import json
-import struct
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -12,11 +11,11 @@ from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, Finding, error
 from launcher.node import docker
 from launcher.node.command import Command
+from launcher.node.scripts.courier.orders import LENGTHS
 from launcher.operations.concurrency import in_background
 from launcher.operations.context import Context
 from launcher.transport.fleet import Stream
 
-_LENGTHS = struct.Struct("!II")
 _HEARTBEAT_SECONDS = 10
 _CLOSING_SECONDS = 10
 
@@ -58,7 +57,7 @@ class Courier:
         answer = self._waiting[number] = asyncio.get_running_loop().create_future()
         text = json.dumps([number, method, arguments]).encode()
         try:
-            await self._stream.write(_LENGTHS.pack(len(text), len(payload)) + text + payload)
+            await self._stream.write(LENGTHS.pack(len(text), len(payload)) + text + payload)
             result = await answer
         finally:
             del self._waiting[number]
@@ -69,7 +68,7 @@ class Courier:
     async def listen(self) -> None:
         try:
             while True:
-                text, payload = _LENGTHS.unpack(await self._read(_LENGTHS.size))
+                text, payload = LENGTHS.unpack(await self._read(LENGTHS.size))
                 self._take(json.loads(await self._read(text)), await self._read(payload))
         except ClusterFailure as failure:
             self._failure = failure

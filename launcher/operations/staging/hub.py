@@ -11,6 +11,7 @@ from launcher.errors import ClusterFailure, Finding, error
 from launcher.operations.staging.courier import Courier, Fault
 from launcher.planning.recipe.intent import Intent
 from launcher.planning.staging.manifest import Entry, is_digest
+from launcher.planning.staging.refusals import hub_refusal
 from launcher.planning.staging.selection import loaded_files
 
 _PATIENCE = 45
@@ -77,30 +78,6 @@ async def _ask(courier: Courier, intent: Intent, method: str, **arguments: Any) 
     except asyncio.TimeoutError:
         raise Fault(courier.node, "hub", f"no answer within {_PATIENCE} s") from None
     except Fault as fault:
-        if refusal := _refusal(intent, fault.kind):
+        if refusal := hub_refusal(intent, fault.kind):
             raise ClusterFailure(refusal) from None
         raise
-
-
-def _refusal(intent: Intent, kind: str) -> Finding | None:
-    token, where = "export HF_TOKEN or run `hf auth login`", intent.loaded.where("model")
-    return {
-        "gated": error(
-            "model-gated",
-            f"{intent.model} is gated, and you have no token that it accepts",
-            f"accept its terms on its page on the hub, then {token}",
-            where=where,
-        ),
-        "unknown": error(
-            "model-unknown",
-            f"the hub has no model {intent.model}, or none that you may see",
-            f"check the spelling; for a private model, {token}",
-            where=where,
-        ),
-        "revision": error(
-            "revision-unknown",
-            f"{intent.model} has no revision {intent.pinned_commit or intent.revision or 'main'}",
-            "use a branch, tag or commit from its page on the hub",
-            where=intent.loaded.where("revision"),
-        ),
-    }.get(kind)

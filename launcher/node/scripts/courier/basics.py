@@ -1,0 +1,20 @@
+"""What all of the courier's parts use."""
+
+from __future__ import annotations
+
+import errno
+import threading
+from typing import Any
+
+CHUNK = 2**20
+ANSWER_SECONDS = 10
+ORPHAN_SECONDS = 60
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
+
+class Fault(Exception):
+    """Its arguments are a kind, which the launcher knows, and what was said."""
+
+
+def in_thread(work: Any, *arguments: Any) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()
