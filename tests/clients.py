@@ -1,4 +1,4 @@
-"""What a deployment's users bring: steady requests, a watcher's events, and certificates."""
+"""What a deployment's users bring: requests, pasted examples, a watcher, and certificates."""
 
 import json
 import sys
@@ -79,6 +79,15 @@ class Watcher(JsonLines):
 
     def all(self, event):
         return [line for line in self.lines if line["event"] == event]
+
+
+def paste_examples(testbed, served, **env):
+    """What the curl line answers, and what the Python prints when it is typed in."""
+    *_, curl, python = served.stderr.split("\n\n")
+    answer = testbed.operator.run(curl, env=env, check=True)
+    typed = testbed.operator.run([sys.executable, "-i"], input=python, env=env, timeout=180)
+    assert "Error" not in typed.stderr
+    return json.loads(answer.stdout), typed.stdout
 
 
 def write_tls(folder, *addresses, days=(-1, 90)):

@@ -1,25 +1,15 @@
 """Serving a model that has no recipe, and pasting the examples that `serve` ends with."""
 
 import json
-import sys
 
 import tomli
 
-from tests.clients import write_tls
+from tests.clients import paste_examples, write_tls
 from tests.cluster.looking import argv_of, error_of
 from tests.testbed import images, models
 from tests.testbed.hardware import Gpu
 
 IMAGE = ("--set", f"docker_image={images.STANDIN}")
-
-
-def paste_examples(testbed, served, **env):
-    """What the curl line answers, and what the Python prints when it is typed in."""
-    *_, curl, python = served.stderr.split("\n\n")
-    answer = testbed.operator.run(curl, env=env, check=True)
-    typed = testbed.operator.run([sys.executable, "-i"], input=python, env=env, timeout=180)
-    assert "Error" not in typed.stderr
-    return json.loads(answer.stdout), typed.stdout
 
 
 def test_an_id_gets_the_smallest_layout_and_examples_that_work(testbed):

@@ -11,6 +11,8 @@ TINY = "test/tiny"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_UNTIED = "test/SmolLM2-135M-Instruct-untied"
 DISTILGPT2 = "distilbert/distilgpt2"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 DOWNLOAD = """
 import sys, huggingface_hub
@@ -18,7 +20,7 @@ huggingface_hub.snapshot_download(
     sys.argv[1],
     cache_dir=sys.argv[2],
     allow_patterns=["*.json", "*.txt", "model.safetensors"],
-    ignore_patterns=["*/*"],
+    ignore_patterns=["[!1]*/*"],  # of the folders, only an embedder's 1_Pooling
 )
 """
 
@@ -43,9 +45,9 @@ def folder(repository):
 def put(hub, repository=TINY, **options):
     """Add a model to a cache's `hub` directory, and return its commit.
 
-    The three real names above give the real files. Any other is made up: see `made_up_files`.
+    The real names above give the real files. Any other is made up: see `made_up_files`.
     """
-    if repository in (SMOLLM2, SMOLLM2_UNTIED, DISTILGPT2):
+    if repository in (SMOLLM2, SMOLLM2_UNTIED, DISTILGPT2, EMBEDDER, RERANKER):
         hub.mkdir(parents=True, exist_ok=True)
         source = _untied() if repository == SMOLLM2_UNTIED else _downloaded(repository)
         check("cp", "--archive", "--reflink=auto", source / folder(repository), hub)
