@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from launcher.cli.text import wrapped
+
 LAUNCHER = Path(sys.executable).with_name("launcher")
 # An alias that cannot resolve: a command that tried to connect would exit 1, not 2.
 CLUSTERS = "".join(
@@ -44,6 +46,8 @@ def launcher(tmp_path):
         ("logs chat --since yesterday", "10m"),
         ("stop", "--all"),
         ("status --config absent.toml", "absent.toml"),
+        ("serve chat --set max-model-len=8", "it is flags.max-model-len"),
+        ("serve Qwen3-32B", "ORG/NAME"),
     ],
 )
 def test_bad_usage_exits_2_before_any_node_is_touched(launcher, words, said):
@@ -51,6 +55,39 @@ def test_bad_usage_exits_2_before_any_node_is_touched(launcher, words, said):
     assert (result.returncode, result.stdout) == (2, "")
     assert said in result.stderr and "  fix: " in result.stderr
     assert "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["start", "chat"], "Did you mean 'serve'?"),
+        (["serve", "chat", "--max-model-len", "8"], "go after --"),
+        (["import", "vllm", "serve", "a/b"], "alone, and paste it"),
+        (["import", "vllm", "serve", "a/b", "--port", "1"], "alone, and paste it"),
+        (["import", "vllm serve a/b --port 1"], "alone, and paste it"),
+    ],
+)
+def test_a_newcomers_slip_is_answered_with_the_way_on(launcher, words, said):
+    result = launcher(*words)
+    assert result.returncode == 2
+    assert said in result.stderr
+
+
+def test_help_is_in_the_manuals_notation(launcher):
+    shown = launcher("serve", "--help").stdout
+    assert shown.startswith("Usage: launcher serve [OPTIONS] RECIPE [-- ENGINE_ARGS]\n")
+    assert "[default: 900]" in shown
+    assert not {"<", ">", "{"} & set(shown)
+
+
+@pytest.mark.parametrize("width", range(40, 81, 8))
+def test_prose_wraps_with_an_indent_and_keeps_a_command_whole(width):
+    fix = " stop whatever else has that port, or add `--set port=N`; 0 takes the next free one"
+    lines = "".join(text for text, _ in wrapped([("  fix:", ""), (fix, "")], width)).split("\n")
+    assert " ".join(lines).split() == ["fix:", *fix.split()]
+    assert max(map(len, lines)) <= width
+    assert all(line.startswith("    ") for line in lines[1:])
+    assert any("`--set port=N`;" in line for line in lines)
 
 
 def test_every_mistake_comes_with_its_line_and_spelling(launcher):
@@ -78,7 +115,12 @@ def test_a_plan_as_json(launcher):
 
 def test_recipes_are_listed_with_their_variants(launcher):
     recipe = 'name = "x"\nmodel = "a/b"\n[override_big]\ntensor_parallel_size = 2\n'
-    assert "\nchat:override_big" in launcher("recipes", recipe=recipe).stdout
+    listed = launcher("recipes", recipe=recipe).stdout.splitlines()
+    assert [line.split() for line in listed[1:3]] == [
+        ["chat", "vllm", "1", "a/b"],
+        [":override_big"],
+    ]
+    assert max(map(len, listed)) <= 80
     broken = recipe + 'args = ["-tp", "4"]\n'
     assert launcher("validate", "chat", recipe=broken).returncode == 2
     assert launcher("validate", "chat:base", recipe=broken).returncode == 0
