@@ -20,7 +20,7 @@ from launcher.bench.prospects import (
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, error
 from launcher.node.record import FoundContainer
-from launcher.operations.cluster.census import Census, absent, take_census
+from launcher.operations.cluster.census import Census, take_census
 from launcher.operations.cluster.containers import Handle
 from launcher.operations.concurrency import first_of, uninterrupted
 from launcher.operations.context import Context
@@ -31,7 +31,7 @@ from launcher.operations.running.status import DeploymentStatus, describe
 from launcher.operations.running.stop import stop
 from launcher.operations.serving.request import Request, look, plan_on
 from launcher.operations.serving.serve import serve
-from launcher.planning.running.deployments import Deployment
+from launcher.planning.running.deployments import Deployment, no_such_deployment
 from launcher.planning.running.redaction import redactor_for
 
 T = TypeVar("T")
@@ -143,7 +143,7 @@ class Hosted:
     async def _status(self) -> DeploymentStatus:
         census, name = await self._census(), self.deployment.name
         if name not in census.deployments:
-            raise Unhealthy(*census.problems.values() or [absent(name)])
+            raise Unhealthy(*census.problems.values() or [no_such_deployment(name)])
         patience = self.prospect.request.patience
         return await describe(self.context, census, census.deployments[name], patience)
 

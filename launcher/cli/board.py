@@ -12,6 +12,8 @@ from rich.text import Text
 from launcher.cli.text import duration, plain
 from launcher.operations.events import Progress
 
+_MARK_AND_TIME = 12  # columns, with the gaps
+
 
 @dataclass
 class _Row:
@@ -45,10 +47,16 @@ class Board:
         rows, room = list(self._rows.items()), max(self._console.height - 4, 4)
         shown = rows if len(rows) <= room else sorted(rows, key=lambda r: bool(r[1].ended))[:room]
         grid = Table.grid(padding=(0, 2))
+        subjects, states = [subject for subject, _ in shown], [row.state for _, row in shown]
+        needed = _MARK_AND_TIME + sum(max(map(len, each), default=0) for each in (subjects, states))
         for subject, row in shown:
             mark = Text("✓", "green") if row.ended else self._spinner or Text("·")
             elapsed = duration((row.ended or time.monotonic()) - row.began)
-            grid.add_row(mark, Text(plain(subject)), Text(elapsed, "dim"), Text(plain(row.state)))
+            cells = Text(plain(subject)), Text(elapsed, "dim"), Text(plain(row.state))
+            if needed <= self._console.width:
+                grid.add_row(mark, *cells)
+            else:
+                grid.add_row(mark, Text.assemble(cells[0], "\n", cells[1], "  ", cells[2]))
         if len(rows) > room:
             grid.add_row("", f"and {len(rows) - room} more")
         return grid

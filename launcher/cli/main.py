@@ -4,6 +4,7 @@ import atexit
 import gc
 import io
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -29,31 +30,34 @@ from launcher.cli.commands import (
 )
 from launcher.cli.options import Globals
 from launcher.cli.text import discard_output
+from launcher.cli.usage import Command, Commands
 
 app = typer.Typer(
+    cls=Commands,
     help="Serve LLMs with vLLM or SGLang across GPU nodes that offer only SSH and Docker.",
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-app.command("init")(init.init)
-app.command("doctor")(doctor.doctor)
-app.command("serve")(serve.serve)
-app.command("status")(status.status)
-app.command("logs")(logs.logs)
-app.command("chat")(chat.chat)
-app.command("stop")(stop.stop)
-app.command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)
-app.command("watch")(watch.watch)
-app.command("sync")(sync.sync)
-app.command("lock")(lock.lock)
-app.command("bench")(bench.bench)
-app.command("compare")(compare.compare)
-app.command("import")(import_recipe.import_recipe)
-app.command("recipes")(recipes.recipes)
-app.command("validate")(recipes.validate)
-app.command("schema")(schema.schema)
+_command = partial(app.command, cls=Command)
+_command("init")(init.init)
+_command("doctor")(doctor.doctor)
+_command("serve")(serve.serve)
+_command("status")(status.status)
+_command("logs")(logs.logs)
+_command("chat")(chat.chat)
+_command("stop")(stop.stop)
+_command("exec", context_settings={"allow_interspersed_args": False})(execute.execute)
+_command("watch")(watch.watch)
+_command("sync")(sync.sync)
+_command("lock")(lock.lock)
+_command("bench")(bench.bench)
+_command("compare")(compare.compare)
+_command("import")(import_recipe.import_recipe)
+_command("recipes")(recipes.recipes)
+_command("validate")(recipes.validate)
+_command("schema")(schema.schema)
 
 
 def _print_version(asked: bool) -> None:

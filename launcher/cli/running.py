@@ -5,6 +5,7 @@ import contextlib
 import getpass
 import logging
 import select
+import shutil
 import signal
 import sys
 import traceback
@@ -17,7 +18,7 @@ from launcher.cli.options import Globals
 from launcher.cli.terminal import Terminal
 from launcher.config.load import load_inventory
 from launcher.config.loaded import Inventory
-from launcher.errors import BadInput, LauncherError, error
+from launcher.errors import BadInput, Finding, LauncherError, error, info, warning
 from launcher.operations.context import Context
 from launcher.transport.fleet import Fleet
 
@@ -64,7 +65,9 @@ def run(
 
     async def connected(terminal: Terminal) -> int | None:
         files = inventory or inventory_of(invocation)
-        _cancel_on_signals()
+        if files.path is None:
+            terminal.report([_without_cluster_file()])
+        _cancel_on_signals(terminal)
         async with Fleet(_ask_secret if sys.stdin.isatty() else None) as fleet:
             return await work(Context(files, fleet, terminal.emit), terminal)
 
@@ -96,17 +99,35 @@ async def reader_gone() -> NoReturn:
     raise BrokenPipeError
 
 
+def _without_cluster_file() -> Finding:
+    """Often the cause is only a command that was run in another folder."""
+    if shutil.which("docker"):
+        return info("no-cluster-file", "no cluster.toml was found, so the cluster is this machine")
+    return warning(
+        "no-cluster-file",
+        "no cluster.toml was found, so the cluster is this machine, which has no Docker",
+        "go to the folder that has it, give --config, or run `launcher init HOST...`",
+    )
+
+
 def _ask_secret(prompt: str) -> str:
     with at_the_keyboard():
         return getpass.getpass(prompt)
 
 
-def _cancel_on_signals() -> None:
+def _cancel_on_signals(terminal: Terminal) -> None:
     """The first signal lets the command undo its work. Another cuts that short too."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+
+    def cancel() -> None:
+        task.cancel()
+        with contextlib.suppress(OSError):  # on SIGHUP the terminal has gone
+            terminal.close()  # or what is said of the undoing would appear above the live view
+
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if task and not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):
-            loop.add_signal_handler(number, task.cancel)
+        if not (number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN):
+            loop.add_signal_handler(number, cancel)
 
 
 def _unexpected(problem: Exception) -> LauncherError:

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from launcher.cli.stopwatch import Stopwatch
-from launcher.cli.text import discard_output, duration, plain
+from launcher.cli.text import Styled, discard_output, duration, plain, wrapped
 from launcher.errors import Finding
 from launcher.operations.events import Difference, Event, Output, Progress, Stage, Step
 from launcher.planning.hostlist import fold
@@ -46,7 +46,9 @@ class Terminal:
             case Finding():
                 self.report([event])
             case Step(text, hint):
-                self.say(f"{text}. {hint}" if hint else text)
+                self._write((text, ""), prose=True)
+                if hint:
+                    self.say(hint)
             case Stage(name):
                 self.stopwatch.begin(name)
             case Progress():
@@ -102,12 +104,14 @@ class Terminal:
         place = finding.where or ("" if f" on {nodes} " in finding.message else nodes)
         code = "" if finding.severity == "info" else f" [{finding.code}]"
         message = f"{place}: {finding.message}" if place else finding.message
-        self._write((f"{label}: ", style), (message, ""), (code, "dim"), prose=True)
+        self._write((f"{label}:", style), (f" {message}", ""), (code, "dim"), prose=True)
         for line in finding.evidence:
             self._write((f"  {nodes} | " if nodes else "  | ", "dim"), (line, ""))
         if finding.fix:
             self._write(
-                ("  fix: ", "cyan"), (finding.fix, ""), prose=not finding.fix.startswith("ssh ")
+                ("  fix:", "cyan"),
+                (f" {finding.fix}", ""),
+                prose=not finding.fix.startswith("ssh "),
             )
 
     def _show_progress(self, progress: Progress) -> None:
@@ -128,14 +132,15 @@ class Terminal:
 
         return Console(stderr=True, highlight=False)
 
-    def _write(self, *parts: tuple[str, str], prose: bool = False) -> None:
+    def _write(self, *parts: Styled, prose: bool = False) -> None:
         """Prose is wrapped at words. The rest may be pasted, so it gets no line breaks."""
         # A closed terminal must not stop a rollback.
         with contextlib.suppress(OSError):
             if self._live:
                 from rich.text import Text
 
-                styled = Text.assemble(*((plain(text), style) for text, style in parts))
-                self._console.print(styled, soft_wrap=not prose)
+                safe = [(plain(text), style) for text, style in parts]
+                lines = wrapped(safe, self._console.width) if prose else safe
+                self._console.print(Text.assemble(*lines), soft_wrap=True)
             else:
                 print("".join(plain(text) for text, _ in parts), file=sys.stderr, flush=True)

@@ -3,10 +3,13 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 _ESCAPE_SEQUENCE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\))")
+_INDENT = "    "
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+Styled = tuple[str, str]  # a text, and its style
 
 
 def plain(text: str) -> str:
@@ -32,3 +35,14 @@ def duration(seconds: float) -> str:
 def discard_output() -> None:
     """For when the reader has gone. Python would complain of the unwritten rest as it exits."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def wrapped(parts: Sequence[Styled], width: int) -> Iterator[Styled]:
+    """Later lines are indented. What is in backticks may be pasted, so it stays on one."""
+    column = 0
+    for text, style in parts:
+        for word in re.findall(r" *(?:`[^`]*`|[^ ])+| +", text):
+            if word[0] == " " and column > len(_INDENT) and column + len(word) > width:
+                word = f"\n{_INDENT}{word.lstrip()}"
+            column = len(word.rpartition("\n")[2]) + (0 if "\n" in word else column)
+            yield word, style

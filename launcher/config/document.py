@@ -12,6 +12,7 @@ from typing import Any
 import tomli
 
 from launcher.config.lines import Lines
+from launcher.config.places import as_shown
 from launcher.config.values import SCHEMA_VERSION, KeyPath, WrittenFloat
 from launcher.errors import BadInput, Finding, error
 
@@ -49,8 +50,7 @@ class Document:
 
 
 def read_document(path: Path) -> Document:
-    here = Path.cwd()
-    label = str(path.relative_to(here) if path.is_relative_to(here) else path)
+    label = as_shown(path)
     return parse_document(read_text(path, label), label)
 
 

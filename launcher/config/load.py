@@ -93,7 +93,11 @@ def unknown_recipe(name: str, inventory: Inventory) -> BadInput:
     named = recipes_by_name(inventory.folder)
     guess = nearest(name.removesuffix(f"/{RECIPE_FILE}").rstrip("/").rpartition("/")[2], named)
     listed = f"one of: {', '.join(named)}" if named else f"create recipes/NAME/{RECIPE_FILE}"
-    fix = f"did you mean {guess}?" if guess else f"give a recipe's path, or {listed}"
+    fix = (
+        f"did you mean {guess}?"
+        if guess
+        else f"give a recipe's path, a model's id like ORG/NAME, or {listed}"
+    )
     if is_model_id(name) and not absolute(name).parent.is_dir():
         fix = f"for a model, save what `launcher serve {name} --print-recipe` prints as a recipe"
     return BadInput(error("unknown-recipe", f"there is no recipe {shown(name)}", fix))

@@ -42,3 +42,8 @@ def exists(path: Path) -> bool:
 
 def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "launcher")
+
+
+def as_shown(path: Path) -> str:
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -157,6 +157,9 @@ def _unknown_key(root: type[Table], path: KeyPath, where: str) -> Finding:
         fix = f"did you mean {guess}?"
     elif table is root and "flags" in root.model_fields and re.match(r"(?i)zip|over", key):
         fix = "variants stand at the top level, named [override_NAME] or [zip_override_NAME]"
+    elif "flags" in table.model_fields and "-" in key:
+        flag = dotted((*path[:-1], "flags", key.removeprefix("--")))
+        fix = f"an engine's option goes in [flags]: it is {flag}"
     else:
         hint = "an engine's option goes in [flags]; " if "flags" in table.model_fields else ""
         fix = f"{hint}the keys here are {', '.join(table.model_fields)}"

@@ -17,7 +17,9 @@ class Signature:
         return re.search(self.pattern, line) is not None
 
 
-_MORE_GPUS = "raise tensor_parallel_size, or use a quantised model"
+_MORE_GPUS = (
+    "raise tensor_parallel_size if there are more GPUs, else use a smaller or quantised model"
+)
 _NETWORK = "run `launcher doctor RECIPE --deep` to test the network between the nodes"
 
 SIGNATURES = (
@@ -38,7 +40,7 @@ SIGNATURES = (
         "No available memory for the cache blocks|Loaded weights leave no GPU memory"
         "|Not enough memory. Please try to increase --mem-fraction-static",
         "the weights leave no memory for the KV cache",
-        f"raise --gpu-memory-utilization (--mem-fraction-static in SGLang), {_MORE_GPUS}",
+        f"raise --gpu-memory-utilization (--mem-fraction-static in SGLang); or {_MORE_GPUS}",
     ),
     Signature(
         "kv-cache-too-small",

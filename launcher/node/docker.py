@@ -197,6 +197,7 @@ def read_containers(lines: Iterable[str], node: str) -> tuple[list[FoundContaine
                 replace(record, node=node),  # another laptop may call the node something else
                 running=state["Running"],
                 exit_code=state.get("ExitCode", 0),
+                paused=state.get("Paused", False),
                 out_of_memory=state.get("OOMKilled", False),
                 start_error=state.get("Error", ""),
                 started_at=state.get("StartedAt", ""),

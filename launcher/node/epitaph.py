@@ -25,3 +25,9 @@ def read(lines: Iterable[str]) -> Finding | None:
                 continue
             return error(code, message, fix, node=node, evidence=evidence)
     return None
+
+
+def in_words(line: str) -> str:
+    """Any other line stays as it is."""
+    cause = read([line])
+    return f"{_OPENING}{cause.message} [{cause.code}]" if cause else line

@@ -114,6 +114,7 @@ class FoundContainer:
     record: Record
     running: bool
     exit_code: int = 0
+    paused: bool = False  # it counts as running
     out_of_memory: bool = False
     start_error: str = ""  # Docker's, where the process never ran
     started_at: str = ""

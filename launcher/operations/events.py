@@ -11,7 +11,7 @@ class Step:
     """Something has begun, or is done."""
 
     text: str
-    hint: str = ""  # what the user can do next with the deployment
+    hint: str = ""  # what the user can do next with the deployment; never wrapped
 
 
 @dataclass(frozen=True)

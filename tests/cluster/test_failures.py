@@ -173,6 +173,8 @@ def test_ctrl_c_at_each_step_puts_the_old_deployment_back(testbed):
         assert "Traceback" not in said
         assert ids(testbed) == original, step
         assert answers(testbed, url), step
+    assert "interrupted: undoing the start" in said
+    assert "was cut short [interrupted]\n" in testbed.launcher("logs", "chat").stdout
     wait_until_no_process(testbed, "launcher-lock", "docker logs", "docker exec", "python3 -I")
 
 
@@ -243,6 +245,13 @@ def test_a_second_operator_is_told_who_holds_the_deployment(testbed):
     assert winner.wait() == 1
     assert time.monotonic() - stopped < PROMPTLY
     assert testbed.containers() == {}
+
+
+def test_gpus_that_are_taken_during_the_hooks_are_found_elsewhere(testbed):
+    testbed.write_recipe("rival", tensor_parallel_size=2)
+    hook = {"command": "cd ../.. && launcher serve rival", "on": "local"}
+    testbed.write_recipe("chat", before_serve=[hook])
+    assert [container["node"] for container in serve(testbed, "chat")["containers"]] == ["n1"]
 
 
 def test_deployments_that_start_together_never_share_a_gpu(testbed):

@@ -1,11 +1,11 @@
-"""Serving a model that has no recipe, and pasting the examples that `serve` ends with."""
+"""A first session: a model that has no recipe, the examples, and the usual slips."""
 
 import json
 
 import tomli
 
 from tests.clients import paste_examples, write_tls
-from tests.cluster.looking import argv_of, error_of
+from tests.cluster.looking import argv_of, error_of, read_until
 from tests.testbed import images, models
 from tests.testbed.hardware import Gpu
 
@@ -48,3 +48,40 @@ def test_the_examples_for_an_embedding_model_work(testbed):
     answer, printed = paste_examples(testbed, served)
     assert len(json.loads(printed)) == min(4, len(answer["data"][0]["embedding"])) > 0
     assert "launcher chat" not in served.stderr
+
+
+def test_slips_are_answered_with_what_was_meant(testbed):
+    testbed.write_cluster(testbed.nodes[:2], extra='[exec_aliases]\ngpu = "nvidia-smi"')
+    command = f"docker run {images.STANDIN} vllm serve {models.TINY} -tp 4 --api-key secret-word"
+    testbed.launcher("import", input=command, check=True)
+    testbed.launcher("serve", "tiny", env={"VLLM_API_KEY": "open-sesame"}, check=True)
+
+    stopped = testbed.launcher("stop", models.TINY, check=True)
+    assert "`launcher stop tiny`" in stopped.stderr
+    assert error_of(testbed.launcher("logs", "tniy", "--json"))["fix"] == "did you mean tiny?"
+    assert error_of(testbed.launcher("chat", "Hi", "--json"))["fix"] == "use one of: tiny"
+    assert "launcher exec --alias gpu" in testbed.launcher("exec", "gpu").stderr
+    elsewhere = testbed.operator.run("cd .. && launcher status")
+    assert "no cluster.toml was found" in elsewhere.stderr
+
+    testbed.write_recipe("other")
+    assert "`launcher stop tiny`" in error_of(testbed.launcher("serve", "other", "--json"))["fix"]
+    too_wide = testbed.launcher("serve", "other", "--set=tensor_parallel_size=8", "--json")
+    assert "has only 4 on n[0-1]" in error_of(too_wide)["message"]
+
+    keyless = testbed.launcher("serve", "tiny", "--set=api_key_env=", check=True).stderr
+    assert "tiny runs with other settings" in keyless and "- the API key" in keyless
+
+
+def test_a_paused_worker_is_named_and_its_fix_works(testbed):
+    testbed.write_recipe("chat", tensor_parallel_size=4)
+    url = testbed.launcher("serve", "chat", check=True).stdout.strip()
+    testbed[1].docker("pause", testbed[1].containers()[0]["Id"])
+    for words in (["status", "chat"], ["chat", "chat", "Hi"]):
+        finding = error_of(testbed.launcher(*words, "--json"))
+        assert (finding["code"], finding["node"]) == ("engine-wedged", "n1")
+    testbed[1].run(finding["fix"].split("`")[1])
+    assert testbed.launcher("status", "chat").code == 0
+
+    testbed.http(url.replace("/v1", "/standin/wedge"))
+    read_until(testbed.start_launcher("chat", "chat", "Hi"), "still waiting")

@@ -195,7 +195,7 @@ def test_auto_takes_the_first_cluster_with_a_table_and_room(testbed):
     testbed.write_recipe("chat", **TWO_NODES)
     said = testbed.launcher("serve", "chat", check=True).stderr
     assert "untuned: it has no [nccl.untuned] table" in said
-    assert "small has no room" in said
+    assert "small has only 2 on" in said
     assert list(testbed.containers()) == ["n2", "n3"]
 
     one_gpu = ("chat", "--set", "tensor_parallel_size=1")

@@ -39,6 +39,8 @@ def chat(
         settings = {key: value for key, value in given.items() if value is not None}
         conversation = await open_conversation(context, name, cluster, settings)
         converse = prompt is None and sys.stdin.isatty()
+        if converse:
+            terminal.say("Ctrl-D ends the conversation", "dim")
         while (question := await _read_prompt(converse) if prompt is None else prompt) is not None:
             if as_json:
                 terminal.json({"name": name, "answer": await conversation.say(question, _ignore)})

@@ -1,3 +1,4 @@
+import shlex
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,8 @@ from launcher.cli.options import ClusterOption, JsonOption, NodeOption
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
     from launcher.operations.context import Context
+
+_NOT_FOUND = 127  # from a shell
 
 
 def execute(
@@ -57,6 +60,9 @@ def execute(
         show = (lambda batch: None) if as_json else partial(show_outcomes, terminal)
         outcomes = await operation.execute(context, errand, show)
         terminal.report(outcome.finding for outcome in outcomes if outcome.finding)
+        unknown = all(outcome.exit_code == _NOT_FOUND for outcome in outcomes)
+        if unknown and not alias and text in context.inventory.file.exec_aliases:
+            terminal.say(f"for the alias: launcher exec --alias {shlex.quote(text)}")
         if as_json:
             keys = ("node", "exit_code", "stdout", "stderr")
             results = [{key: getattr(outcome, key) for key in keys} for outcome in outcomes]

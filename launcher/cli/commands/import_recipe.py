@@ -1,3 +1,4 @@
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -6,11 +7,14 @@ from typing import Annotated
 import typer
 
 from launcher.cli.options import JsonOption
+from launcher.config.places import exists
 
 
 def import_recipe(
     invocation: typer.Context,
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The file, or - for stdin.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="[FILE]", help="Without one, or with -: what you paste.")
+    ] = Path("-"),
     name: Annotated[
         str | None,
         typer.Option("--name", metavar="NAME", help="The recipe's name, if not the model's."),
@@ -24,13 +28,16 @@ def import_recipe(
 
     Example: launcher import compose.yaml --name chat
     """
-    from launcher.cli.running import reporting
+    from launcher.cli.running import bad_usage, reporting
     from launcher.config.document import read_text
     from launcher.importing.convert import convert
     from launcher.operations.setup.recipes import reference_to, save_recipe
 
     with reporting(invocation, as_json) as terminal:
         source = None if file == Path("-") else file
+        if re.search(r"(^|\s)(vllm|sglang|python3?|docker)\s", str(file)) and not exists(file):
+            fix = "run `launcher import` alone, and paste it"
+            raise bad_usage("this is a command, not a file's name", fix)
         if not source and sys.stdin.isatty():
             terminal.say("paste the command, then press Ctrl-D on an empty line")
         label = str(source or "stdin")

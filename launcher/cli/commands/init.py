@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from launcher.cli.options import JsonOption
+from launcher.config.places import as_shown
 
 if TYPE_CHECKING:
     from launcher.cli.terminal import Terminal
@@ -48,7 +49,7 @@ def init(
             written = {"path": str(path), "cluster": inventory.file.clusters[0].name}
             terminal.json_with_findings({**written, "nodes": nodes})
         else:
-            terminal.result(f"wrote {path}")
+            terminal.result(f"wrote {as_shown(path)}")
             terminal.say("next: launcher doctor")
 
     run(invocation, as_json, work, inventory=inventory)

@@ -5,6 +5,7 @@ import typer
 from launcher.cli import completion
 from launcher.cli.options import JsonOption, SetOption
 from launcher.cli.text import table
+from launcher.config.places import as_shown
 
 
 def recipes(invocation: typer.Context, as_json: JsonOption = False) -> None:
@@ -18,17 +19,15 @@ def recipes(invocation: typer.Context, as_json: JsonOption = False) -> None:
     with reporting(invocation, as_json) as terminal:
         reviews = review_recipes(inventory_of(invocation), ())
         if as_json:
-            keys = ("name", "path", "title", "engine", "model", "variants", "valid")
+            keys = ("name", "path", "title", "engine", "model", "variants", "gpus", "valid")
             terminal.json({"recipes": [{key: getattr(r, key) for key in keys} for r in reviews]})
             return
-        rows = [("RECIPE", "ENGINE", "MODEL")]
+        rows = [("RECIPE", "ENGINE", "GPUS", "MODEL")]
         for review in reviews:
             model = review.model or "" if review.valid else "has errors: see `launcher validate`"
-            rows.append((review.name, review.engine or "", model))
-        # Variants stay out of the table, which their long names would widen.
-        variants = [[], *([f"{r.name}:{v}" for v in r.variants[1:]] for r in reviews)]
-        for line, below in zip(table(rows).splitlines(), variants, strict=True):
-            terminal.result("\n".join([line, *below]))
+            rows.append((review.name, review.engine or "", str(review.gpus or "-"), model))
+            rows += ((f":{variant}", "", "", "") for variant in review.variants[1:])
+        terminal.result(table(rows))
 
 
 def validate(
@@ -59,7 +58,7 @@ def validate(
         if as_json:
             terminal.json_with_findings({})
         else:
-            valid = [str(inventory.path)] if inventory.path else []
+            valid = [as_shown(inventory.path)] if inventory.path else []
             for name in valid + [review.name for review in reviews if review.valid]:
                 terminal.result(f"ok  {name}")
         if not all(review.valid for review in reviews):

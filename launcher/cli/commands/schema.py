@@ -9,7 +9,7 @@ from launcher.cli.options import JsonOption
 def schema(
     file: Annotated[
         Literal["recipe", "cluster"],
-        typer.Argument(metavar="KIND", help="Which of the two files."),
+        typer.Argument(metavar="[recipe|cluster]", help="Which of the two files."),
     ] = "recipe",
     _as_json: JsonOption = False,
 ) -> None:

@@ -23,13 +23,14 @@ def serve(
     invocation: typer.Context,
     recipe: RecipeArgument,
     engine_args: Annotated[
-        list[str] | None, typer.Argument(metavar="[-- ENGINE_ARGS]", help="Added to the recipe's.")
+        list[str] | None,
+        typer.Argument(metavar="[-- ENGINE_ARGS]", help="Flags for the engine itself."),
     ] = None,
     cluster: ClusterOption = None,
     node: NodeOption = None,
     name: Annotated[
         str | None,
-        typer.Option("--name", metavar="NAME", help="The deployment's name, if not the folder's."),
+        typer.Option("--name", metavar="NAME", help="The deployment's name, if not the recipe's."),
     ] = None,
     settings: SetOption = None,
     timeout: PatienceOption = PATIENCE_SECONDS,

@@ -41,7 +41,7 @@ def stop(
             terminal.json_with_findings({"stopped": names})
         elif stopped.names:
             terminal.result(f"stopped {', '.join(stopped.names)}" + " as far as it could" * failed)
-        elif not failed:
+        elif not stopped.findings:
             terminal.say(f"{name} is not running" if name else "nothing is running")
         return int(failed)
 

@@ -36,7 +36,7 @@ def _summary(checkup: Checkup) -> str:
     verdict = f"{counted('error')}, {counted('warning')}"
     lines = [f"{checkup.cluster} ({fold(checkup.nodes)}): {verdict}"]
     lines += textwrap.wrap(
-        ", ".join(checkup.well), 80, initial_indent="  found well: ", subsequent_indent="    "
+        ", ".join(checkup.well), 80, initial_indent="  passed: ", subsequent_indent="    "
     )
     lines += (
         f"  all-reduce among {each.ranks} ranks on {fold(each.nodes)}: "

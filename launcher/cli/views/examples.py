@@ -31,6 +31,8 @@ def curl_example(api: Api) -> str:
     lines = [f"curl {shlex.quote(f'{api.url}/{path}')}", "-H 'Content-Type: application/json'"]
     lines += [f'-H "Authorization: Bearer ${api.key_variable}"'] if api.key_variable else []
     lines += [f"--cacert {shlex.quote(api.ca_file)}"] if api.ca_file else []
+    if len(body) > 73:  # it would not fit in 80 columns
+        body = json.dumps({"model": api.model, **fields}, separators=(",\n       ", ": "))
     return " \\\n  ".join([*lines, f"-d {shlex.quote(body)}"])
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.config.lock import Lock
+from launcher.config.places import as_shown
 from launcher.operations.staging.sync import Synced
 from launcher.planning.hostlist import fold
 from launcher.planning.recipe.intent import Intent
@@ -38,4 +39,4 @@ def synced_as_text(intent: Intent, synced: Synced) -> str:
 def lock_as_text(path: Path, lock: Lock) -> str:
     lines = [f"{image.name}  {image.digest or f'content {image.content}'}" for image in lock.images]
     lines += (f"{m.name}  {m.commit or f'{len(m.files)} files'}" for m in lock.models)
-    return "\n".join([*lines, f"wrote {path}"])
+    return "\n".join([*lines, f"wrote {as_shown(path)}"])

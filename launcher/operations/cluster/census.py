@@ -12,7 +12,7 @@ from launcher.node.command import Command
 from launcher.node.record import FoundContainer
 from launcher.operations.cluster.survey import other_cluster_of
 from launcher.operations.context import Context
-from launcher.planning.running.deployments import Deployment, gather_deployments
+from launcher.planning.running.deployments import Deployment, gather_deployments, no_such_deployment
 from launcher.transport.fanout import each
 
 Listing = list[FoundContainer] | ClusterFailure
@@ -120,17 +120,20 @@ async def locate(context: Context, name: str, cluster: str | None) -> tuple[Cens
     censuses = await search(context, name, cluster)
     if name in censuses[0].deployments:
         return censuses[0], censuses[0].deployments[name]
-    raise ClusterFailure(*problems_of(censuses) or [absent(name)])
+    raise ClusterFailure(*problems_of(censuses) or [await absent(context, name, cluster)])
 
 
 def problems_of(censuses: Sequence[Census]) -> list[Finding]:
     return [problem for census in censuses for problem in census.problems.values()]
 
 
-def absent(name: str) -> Finding:
-    return error(
-        "no-such-deployment", f"there is no deployment {name}", "`launcher status` lists them"
-    )
+async def running_names(context: Context, cluster: str | None) -> list[str]:
+    censuses = await search(context, None, cluster, brief=True)
+    return sorted({name for census in censuses for name in census.deployments})
+
+
+async def absent(context: Context, name: str, cluster: str | None) -> Finding:
+    return no_such_deployment(name, await running_names(context, cluster))
 
 
 def only_cluster(context: Context, name: str | None) -> Cluster:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from launcher.config.cluster import Node
-from launcher.errors import ClusterFailure, error
+from launcher.errors import ClusterFailure, Finding, error
 from launcher.node import docker
 from launcher.node.command import Command
 from launcher.node.record import FoundContainer, Record
@@ -54,17 +54,16 @@ async def restart(
     return {container.name: time for container, time in zip(containers, said, strict=True)}
 
 
+def claim_lost(what: str, node: str | None = None) -> Finding:
+    """`serve` answers this by planning again."""
+    message = f"another deployment has just taken {what}"
+    return error("claim-lost", message, "serve again, to be placed elsewhere", node=node)
+
+
 async def _claim_and_start(context: Context, node: Node, command: Command) -> str:
     reply = await context.fleet.run(node, command)
     if reply.exit_code == docker.CLAIM_LOST:
-        raise ClusterFailure(
-            error(
-                "claim-lost",
-                f"another deployment has just taken {reply.text.strip().replace(':', ' ')}",
-                "serve again, to be placed elsewhere",
-                node=node.name,
-            )
-        )
+        raise ClusterFailure(claim_lost(reply.text.strip().replace(":", " "), node.name))
     if not reply.ok:
         raise ClusterFailure(docker.failure(node.name, "start the container", reply))
     return reply.text.strip()

@@ -1,5 +1,6 @@
 """A conversation with a deployment. It goes through SSH, so the port need not be reachable."""
 
+import asyncio
 import contextlib
 import json
 from collections.abc import Callable, Mapping
@@ -10,8 +11,11 @@ from launcher.errors import ClusterFailure, error
 from launcher.node import api
 from launcher.operations.cluster.census import locate
 from launcher.operations.cluster.containers import Handle
+from launcher.operations.concurrency import in_background
 from launcher.operations.context import Context
-from launcher.operations.running.status import describe
+from launcher.operations.events import Step
+from launcher.operations.running.status import TOKEN_SECONDS, describe
+from launcher.planning.running.health import judge_pause
 from launcher.planning.running.redaction import redactor_for
 
 
@@ -71,7 +75,7 @@ class Conversation:
         return answer
 
     async def _stream(self, path: str, body: dict[str, Any], show: Callable[[str], None]) -> str:
-        pieces = []
+        pieces: list[str] = []
 
         def read_event(line: bytes) -> None:
             with contextlib.suppress(ValueError):
@@ -92,8 +96,15 @@ class Conversation:
                     pieces.append(answer)
                     show(delta.get("reasoning") or delta.get("reasoning_content") or answer)
 
+        async def remark_on_silence() -> None:
+            await asyncio.sleep(TOKEN_SECONDS)
+            if not pieces:
+                hint = "`launcher status` tells a busy engine from a wedged one"
+                self.context.emit(Step(f"no token in {TOKEN_SECONDS} s; still waiting", hint))
+
         request = {**body, **self.settings, "stream": True}
-        await post(self.context, self.head, path, request, read_event, self.redact)
+        async with in_background(remark_on_silence()):
+            await post(self.context, self.head, path, request, read_event, self.redact)
         return "".join(pieces)
 
 
@@ -102,7 +113,7 @@ async def open_conversation(
 ) -> Conversation:
     census, deployment = await locate(context, name, cluster)
     # A request to a group with a dead rank would hang for minutes.
-    if not (front := deployment.front) or not front.whole:
+    if not (front := deployment.front) or not front.whole or judge_pause(front):
         found = await describe(context, census, deployment)
         waiting = error("not-ready", f"{name} is {found.state}", "wait, or see `launcher status`")
         raise ClusterFailure(found.finding or waiting)

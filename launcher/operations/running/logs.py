@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from launcher.errors import ClusterFailure
-from launcher.node import docker
+from launcher.node import docker, epitaph
 from launcher.node.record import Record
 from launcher.operations.cluster.census import locate
 from launcher.operations.cluster.containers import Handle
@@ -74,7 +74,8 @@ async def logs(
                         remark = text
                     elif not (seen and stamp <= seen):
                         source.read_until = max(stamp, source.read_until)
-                        yield LogLine(stamp, handle.record, source.superseded, redact(text))
+                        text = redact(epitaph.in_words(text))
+                        yield LogLine(stamp, handle.record, source.superseded, text)
                 if not (await stream.wait()).ok:
                     problems.append(
                         docker.explain(handle.node.name, "read a log", [redact(remark)])

@@ -166,8 +166,8 @@ class _Meter:
 
 
 def _run(launch: Launch) -> object:
-    """Changes whenever a rank starts, exits or goes out of sight."""
-    return tuple((found.id, found.started_at, found.running) for found in launch.containers)
+    """Changes whenever a rank starts, exits, pauses or goes out of sight."""
+    return tuple((c.id, c.started_at, c.running, c.paused) for c in launch.containers)
 
 
 def _own_gpus(

@@ -20,6 +20,7 @@ from launcher.planning.running.health import (
     judge_absences,
     judge_answer,
     judge_deployment,
+    judge_pause,
     judge_silence,
     judge_slots,
 )
@@ -72,7 +73,7 @@ async def status(
         home = next(census.cluster.name for census in censuses if census.problems)
         deployments = [DeploymentStatus(name, home, "unknown", problems[0], None, "", "", ())]
     elif name:
-        problems = [absent(name)]
+        problems = [await absent(context, name, cluster)]
     strays = [f for c in censuses for d in c.deployments.values() for f in find_strays(d)]
     return Report(deployments, [*problems, *strays])
 
@@ -126,7 +127,7 @@ async def examine(
     """A group is ready when all of its containers run and it gives a token now."""
     if any(member.state == "exited" for member in launch.members):
         return Verdict("failed", await _post_mortem(context, launch, nodes))
-    if verdict := judge_absences(launch, problems):
+    if verdict := judge_absences(launch, problems) or judge_pause(launch):
         return verdict
     head = launch.containers[0]
     command = api.check(head.name, head.record, timeout)

@@ -3,19 +3,21 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from launcher.errors import Finding, error
+from launcher.errors import Finding, error, warning
 from launcher.operations.cluster import containers
 from launcher.operations.cluster.census import (
     Census,
     only_cluster,
     problems_of,
+    running_names,
     search,
     take_census,
 )
 from launcher.operations.cluster.containers import Handle
 from launcher.operations.cluster.locking import Locked, deployment_lock
 from launcher.operations.context import Context
-from launcher.planning.running.deployments import Deployment
+from launcher.planning.running.deployments import Deployment, meant_by
+from launcher.planning.wording import shell_word
 from launcher.transport.fanout import each
 
 _SERVE_ENDS_WITHIN = 5  # seconds
@@ -32,7 +34,8 @@ async def stop(context: Context, name: str, cluster: str | None) -> Stopped:
     census = censuses[0]
     if not (deployment := census.deployments.get(name)):
         rivals = [f for each_one in censuses for f in await _rivals(context, each_one, name)]
-        return Stopped([], [*rivals, *map(_unconfirmed, problems_of(censuses))])
+        findings = [*rivals, *map(_unconfirmed, problems_of(censuses))]
+        return Stopped([], findings or await _near_miss(context, name, cluster))
     findings = await _remove(context, census, [deployment])
     findings += await _rivals(context, census, name)
     members = [member for launch in deployment.launches for member in launch.members]
@@ -85,6 +88,15 @@ async def _rivals(context: Context, census: Census, name: str) -> list[Finding]:
             return []
     except Locked as locked:
         return [replace(f, message=f"{f.message}, which may start it") for f in locked.findings]
+
+
+async def _near_miss(context: Context, name: str, cluster: str | None) -> list[Finding]:
+    """Stopping what is not there succeeds, so a slip would leave the GPUs held unnoticed."""
+    if not (guess := meant_by(name, await running_names(context, cluster))):
+        return []
+    message = f"there is no deployment {name}, but {guess} is there"
+    fix = f"to stop that one: `launcher stop {shell_word(guess)}`"
+    return [warning("no-such-deployment", message, fix)]
 
 
 def _unconfirmed(problem: Finding) -> Finding:

@@ -71,7 +71,7 @@ async def _find(context: Context, name: str, cluster: str | None, tell: Tell) ->
     told: list[Finding] = []
     while name not in (censuses := await search(context, name, cluster))[0].deployments:
         if not (problems := problems_of(censuses)):
-            raise ClusterFailure(absent(name))
+            raise ClusterFailure(await absent(context, name, cluster))
         for problem in problems:
             if problem not in told:
                 tell(Notice.of("waiting", problem))

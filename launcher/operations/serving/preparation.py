@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from launcher.errors import ClusterFailure, Finding
+from launcher.operations.cluster.containers import claim_lost
 from launcher.operations.cluster.requirements import check_requirements
 from launcher.operations.context import Context, enforce
 from launcher.operations.events import Stage, Step
@@ -13,7 +14,9 @@ from launcher.operations.serving.hooks import run_hooks
 from launcher.operations.serving.request import Request, look, plan_on, redactor_of, unused_nodes
 from launcher.planning.checks.launch import CURABLE, check_launch
 from launcher.planning.cluster.survey import Survey
+from launcher.planning.hostlist import fold
 from launcher.planning.layout.hooks import HookRun, plan_hooks
+from launcher.planning.layout.placement import NoRoom
 from launcher.planning.layout.rollout import Rollout, plan_rollout
 from launcher.planning.running.deployments import Launch
 from launcher.planning.running.health import Verdict
@@ -83,7 +86,13 @@ class Preparation:
         """On the same nodes, since those are the ones that were prepared."""
         self._context.emit(Stage(_CHECKING))
         self.survey = await self._look_again()
-        self.plan = plan_on(self._request, self.survey, {node.name for node in self.plan.nodes})
+        prepared = {node.name for node in self.plan.nodes}
+        try:
+            self.plan = plan_on(self._request, self.survey, prepared)
+        except NoRoom as refusal:
+            if any(finding.code != "no-room" for finding in refusal.findings):
+                raise
+            raise ClusterFailure(claim_lost(f"GPUs on {fold(sorted(prepared))}")) from None
         await self._compare()
         self._check(self.survey)
 

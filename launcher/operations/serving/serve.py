@@ -60,6 +60,8 @@ async def _launch(context: Context, request: Request, survey: Survey) -> Served:
     name, rollout = prepared.plan.name, prepared.rollout
     if not (rollout.waves or rollout.replaced):
         context.emit(Step(f"{name} runs as the recipe says; nothing to change"))
+    elif rollout.differences:
+        context.emit(Step(f"{name} runs with other settings, and is replaced:"))
     context.emit(Difference(tuple(map(prepared.redact, rollout.differences))))
 
     loading = [x for x in rollout.kept if prepared.verdict_on(x).state == "starting"]

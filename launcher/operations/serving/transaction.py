@@ -120,7 +120,10 @@ class Transaction:
     async def _undo(self, failure: BaseException) -> None:
         """Newest first, so that the other replicas serve while each goes back."""
         findings = failure.findings if isinstance(failure, ClusterFailure) else ()
-        interrupted = error("interrupted", f"the start of {self.name} was cut short", "serve again")
+        fix = f"serve again, or clear it with `launcher stop {shell_word(self.name)}`"
+        interrupted = error("interrupted", f"the start of {self.name} was cut short", fix)
+        if isinstance(failure, asyncio.CancelledError) and self._done:
+            self.context.emit(Step("interrupted: undoing the start"))
         for finding in findings:
             if finding.code != "claim-lost":
                 self.context.emit(finding)  # now, since going back may take minutes
@@ -151,7 +154,7 @@ class Transaction:
                     )
                 )
         else:
-            logs = f"Full logs: launcher logs {shell_word(self.name)}"
+            logs = f"full logs: launcher logs {shell_word(self.name)}"
             self.context.emit(Step(f"stopped what was started on {_where(started)}", hint=logs))
 
     async def _bring_back(self, launches: Sequence[Launch]) -> None:

@@ -22,6 +22,7 @@ class Review:
     engine: str | None = None
     model: str | None = None
     variants: tuple[str, ...] = ()
+    gpus: int | None = None  # the fewest that its base can take
 
     @property
     def valid(self) -> bool:
@@ -75,7 +76,17 @@ def _review(inventory: Inventory, reference: str, name: str, settings: Sequence[
         first.recipe.engine,
         first.recipe.model,
         tuple(variant.variant for variant in variants),
+        _gpus_of(first),
     )
+
+
+def _gpus_of(loaded: LoadedRecipe) -> int | None:
+    try:
+        pools = read_intent(loaded).pools
+    except BadInput:
+        return None
+    needed = sum(max(pool.sizes.gpus, pool.required_nodes or 1) * pool.replicas for pool in pools)
+    return 0 if loaded.recipe.resources.gpus == 0 else needed
 
 
 def _check(inventory: Inventory, loaded: LoadedRecipe) -> list[Finding]:

@@ -176,6 +176,6 @@ def check_limits(nodes: Mapping[str, NodeFacts], *, rdma: bool) -> Iterator[Find
         yield report(
             "limits-not-raised",
             f"Docker on {fold(limited)} cannot raise limits, so containers "
-            "keep its own limit on locked memory",
+            "keep its own limit on locked memory" + ("" if rdma else "; only RDMA minds that"),
             "for RDMA, start Docker there with an unlimited memlock" if rdma else "",
         )

@@ -39,7 +39,7 @@ def check_ports(record: Record, survey: Survey) -> Iterator[Finding]:
         yield error(
             "port-in-use",
             f"port {port} is taken by {holders[port]}",
-            "stop that, change port, or remove the key to get the next free port",
+            "stop that, or add `--set port=N`; 0 takes the next free port",
             node=record.node,
         )
 

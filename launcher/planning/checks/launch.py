@@ -91,7 +91,8 @@ def _open_api(plan: Plan) -> Iterator[Finding]:
         yield warning(
             "api-without-key",
             f"all who can reach port {exposed[0].port} can use the API, as it has no key",
-            "set api_key_env" + ("" if exposed[0].routed else ', or host = "127.0.0.1"'),
+            "`export KEY=...`, and add `--set api_key_env=KEY`"
+            + ("" if exposed[0].routed else "; or add `--set host=127.0.0.1`"),
             node=exposed[0].node,
         )
 

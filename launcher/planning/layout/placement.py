@@ -10,12 +10,12 @@ from itertools import islice
 from launcher.config.cluster import Node
 from launcher.engines.engine import Sizes
 from launcher.errors import BadInput, ClusterFailure, Finding, error
-from launcher.node.record import Slot
+from launcher.node.record import Record, Slot
 from launcher.planning.cluster.survey import Survey, broken_drivers
 from launcher.planning.hostlist import fold
 from launcher.planning.recipe.intent import Intent, Pool
 from launcher.planning.recipe.rules import bad_layout, why_not_across
-from launcher.planning.wording import counted
+from launcher.planning.wording import counted, shell_word
 
 
 @dataclass(frozen=True)
@@ -180,20 +180,38 @@ class _Floor:
         nodes_by_state: dict[str, list[str]] = {}
         for name in self.names:
             nodes_by_state.setdefault(self._occupancy(name), []).append(name)
-        no_gpus = not any(self.survey.facts[name].gpus for name in self.names)
+        lack, fix = self._what_is_short(pool)
         return error(
             "no-room",
-            f"{self.intent.name} needs {need}, and {self.survey.cluster.name} has no room for it",
-            "install the NVIDIA driver, or set gpus = 0 under [resources] to run on CPUs"
-            if no_gpus
-            else "stop another deployment, add nodes, or lower the parallel sizes",
+            f"{self.intent.name} needs {need}, and {self.survey.cluster.name} has {lack}",
+            fix,
             evidence=[f"{fold(names)}: {state}" for state, names in nodes_by_state.items()],
         )
 
+    def _what_is_short(self, pool: Pool) -> tuple[str, str]:
+        gpus = [gpu for name in self.names for gpu in self.survey.facts[name].gpus]
+        if not gpus:
+            fix = "install the NVIDIA driver, or set gpus = 0 under [resources] to run on CPUs"
+            return "no room for it", fix
+        if len(gpus) < pool.sizes.gpus * pool.replicas:
+            return (
+                f"only {len(gpus)} on {fold(self.names)}",
+                "lower the parallel sizes, or add nodes",
+            )
+        stop = ""
+        if holder := next((record for name in self.names for record in self._held(name)), None):
+            stop = f"`launcher stop {shell_word(holder.deployment)}`, "
+            if holder.cluster != self.survey.cluster.name:
+                stop = "stop another deployment, "
+        return "no room for it", f"{stop}lower the parallel sizes, or add nodes"
+
+    def _held(self, name: str) -> list[Record]:
+        """What other deployments have of a node's GPUs."""
+        running = self.survey.facts[name].running
+        return [r for r in running if r.gpus and r.deployment != self.intent.name]
+
     def _occupancy(self, name: str) -> str:
-        gpus = self.survey.facts[name].gpus
-        records = self.survey.facts[name].running
-        held = [r for r in records if r.gpus and r.deployment != self.intent.name]
+        gpus, held = self.survey.facts[name].gpus, self._held(name)
         free = len(gpus) - len({index for record in held for index in record.gpus})
         holders = ", ".join(sorted({record.deployment for record in held}))
         state = f"{free} of {counted(len(gpus), 'GPU')} free"

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from launcher.engines.engine import API_KEY
 from launcher.engines.flags import read_flags
 from launcher.node.record import ROUTER, FoundContainer, Slot
 from launcher.planning.cluster.survey import Survey
@@ -131,7 +132,9 @@ def _compare_containers(found: FoundContainer, planned: Container, survey: Surve
     secrets = {name: secret.value for name, secret in spec.secrets.items()}
     # Operators each have a hub token of their own, and a loaded engine has no more use for one.
     for name in sorted((secrets.keys() | found.secrets.keys()) - {"HF_TOKEN"}):
-        if name not in secrets:
+        if name == API_KEY and name not in secrets:
+            lines.append("- the API key: from now on, none is asked for")
+        elif name not in secrets:
             lines.append(f"- secret {name}")
         elif secrets[name] != found.secrets.get(name):
             lines.append(f"+ secret {name} has a new value")

@@ -50,7 +50,7 @@ def read_secrets(intent: Intent, environ: Mapping[str, str]) -> Secrets:
         error(
             "secret-unset",
             f"the recipe needs the variable {name}, which is not set here",
-            f"export {name}",
+            f"run `export {name}=...` with its value",
             where=where(key),
         )
         for name, key in named.items()

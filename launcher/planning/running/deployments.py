@@ -2,11 +2,15 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from launcher.config.model_id import deployment_name
+from launcher.config.places import RECIPE_FILE
+from launcher.config.validation import nearest
+from launcher.errors import Finding, error
 from launcher.node.record import ROUTER, FoundContainer, Record, Slot
 
 ContainerState = Literal["running", "exited", "missing", "unknown"]
@@ -129,3 +133,18 @@ def _best_by_slot(launches: Iterable[Launch]) -> dict[Slot, Launch]:
     best = {launch.record.slot: launch for launch in sorted(launches, key=_standing)}
     in_order = sorted(best, key=lambda slot: (_ROLE_ORDER.index(slot.role), slot.replica))
     return {slot: best[slot] for slot in in_order}
+
+
+def no_such_deployment(name: str, others: Sequence[str] = ()) -> Finding:
+    fix = "start it with `launcher serve`"
+    if guess := meant_by(name, others):
+        fix = f"did you mean {guess}?"
+    elif others:
+        fix = f"use one of: {', '.join(others)}"
+    return error("no-such-deployment", f"there is no deployment {name}", fix)
+
+
+def meant_by(name: str, deployments: Sequence[str]) -> str | None:
+    """For a slip of the hand, or for what `serve` was given: a model, a path or a variant."""
+    served = deployment_name(name.partition(":")[0].removesuffix(f"/{RECIPE_FILE}"))
+    return nearest(name, deployments) or nearest(served, deployments)

@@ -10,6 +10,9 @@ from launcher.errors import Finding, error, warning
 from launcher.node.record import Record
 from launcher.planning.hostlist import fold
 
+# The same command, since one without its --set and flags would serve something else.
+SERVE_AGAIN = "repeat the `launcher serve` that started it"
+
 _ROUTINE = re.compile(r"\b(INFO|DEBUG|WARNING)\b|Warning: ")
 _EXCEPTION = re.compile(r"\b[\w.]*(Error|Exception)(: |$)|: error: ")
 _PROCESS_PREFIX = re.compile(
@@ -80,7 +83,7 @@ def diagnose(witnesses: Sequence[Witness], seconds: float | None = None) -> Find
     return error(
         "rank-exited",
         f"{opening}: it {fate}{during}",
-        "look for whoever killed it, and in the node's `dmesg` for the out-of-memory killer"
+        f"if nobody killed it, look for the out-of-memory killer in `dmesg`; then {SERVE_AGAIN}"
         if code == 137
         else "the cause is not one that the launcher knows: read this rank's log",
         node=record.node,

@@ -8,7 +8,7 @@ from launcher.errors import Finding, error, warning
 from launcher.node.api import Health
 from launcher.node.record import ROUTER, Record, Slot
 from launcher.planning.running.deployments import Deployment, Launch
-from launcher.planning.running.diagnosis import describe_rank
+from launcher.planning.running.diagnosis import SERVE_AGAIN, describe_rank
 
 State = Literal["starting", "ready", "degraded", "failed", "unknown"]
 
@@ -61,7 +61,7 @@ def judge_answer(record: Record, health: Health) -> Verdict:
         finding = error(
             "engine-wedged",
             f"{who} runs, but no longer produces tokens",
-            "read its logs, then serve it again to restart it",
+            f"read its logs, then {SERVE_AGAIN}",
             node=record.node,
             evidence=[health.detail],
         )
@@ -69,9 +69,7 @@ def judge_answer(record: Record, health: Health) -> Verdict:
 
 
 def judge_silence(record: Record, said: Sequence[str]) -> Verdict:
-    """For a check that gave no answer, which says nothing about the engine unless it is frozen."""
-    if any("is paused" in line for line in said):
-        return judge_answer(record, Health("wedged", "the container is paused"))
+    """For a check that gave no answer, which says nothing about the engine."""
     finding = error(
         "check-failed",
         f"{record.deployment} ({describe_rank(record)}) could not be asked for a token",
@@ -82,15 +80,26 @@ def judge_silence(record: Record, said: Sequence[str]) -> Verdict:
     return Verdict("unknown", finding)
 
 
+def judge_pause(launch: Launch) -> Verdict | None:
+    if not (paused := next((found for found in launch.containers if found.paused), None)):
+        return None
+    record = paused.record
+    finding = error(
+        "engine-wedged",
+        f"{record.deployment} ({describe_rank(record)}) is paused, so it produces no tokens",
+        f"run `docker unpause {paused.name}` there",
+        node=record.node,
+    )
+    return Verdict("failed", finding)
+
+
 def judge_absences(launch: Launch, problems: Mapping[str, Finding]) -> Verdict | None:
     """For a group with a rank that was not found, and none that exited."""
     name = launch.record.deployment
     for member in launch.members:
         if member.state == "missing":
             message = f"the container of {name}'s rank {member.rank} is gone"
-            return Verdict(
-                "failed", error("rank-missing", message, "serve it again", node=member.node)
-            )
+            return Verdict("failed", error("rank-missing", message, SERVE_AGAIN, node=member.node))
     for member in launch.members:
         if member.state == "unknown":
             problem = problems.get(member.node) or next(iter(problems.values()), None)
@@ -112,7 +121,7 @@ def _judge_vacancy(
         return Verdict("unknown", next(iter(problems.values())))
     if slot == ROUTER and any(verdict.state == "starting" for verdict in others):
         return Verdict("starting")  # it is started last
-    return Verdict("failed", error("rank-missing", f"{name}'s {slot} is gone", "serve it again"))
+    return Verdict("failed", error("rank-missing", f"{name}'s {slot} is gone", SERVE_AGAIN))
 
 
 def find_strays(deployment: Deployment) -> list[Finding]:
