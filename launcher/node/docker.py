@@ -4,8 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from launcher.errors import Finding, error
-from launcher.node.command import Command, Reply, script
+from launcher.node.command import Command, script
 from launcher.node.record import (
     CLAIMS_LABEL,
     DEPLOYMENT_LABEL,
@@ -209,59 +208,3 @@ def read_containers(lines: Iterable[str], node: str) -> tuple[list[FoundContaine
             )
         )
     return found, unreadable
-
-
-def failure(node: str, doing: str, reply: Reply) -> Finding:
-    return explain(node, doing, reply.last_lines())
-
-
-def explain(node: str, doing: str, lines: Sequence[str]) -> Finding:
-    """Why Docker could not do something, from what it said."""
-    said = " ".join(lines).lower()
-
-    def mentions(*phrases: str) -> bool:
-        return any(phrase in said for phrase in phrases)
-
-    if mentions("docker: not found", "docker: command not found"):
-        finding = error("docker-missing", "Docker is not installed", "install Docker Engine there")
-    elif mentions("permission denied while trying to connect"):
-        finding = error(
-            "docker-denied",
-            "the SSH user may not use Docker",
-            "run `sudo usermod -aG docker $USER` there",
-        )
-    elif mentions("cannot connect to the docker", "failed to connect to the docker"):
-        finding = error(
-            "docker-down", "Docker is not running", "run `sudo systemctl start docker` there"
-        )
-    elif mentions("did not receive an exit event"):
-        finding = error(
-            "container-remains",
-            "a container does not end, even when it is killed",
-            "a process may be stuck in the GPU driver: stop again, or reboot the node",
-        )
-    elif mentions("no space left on device"):
-        finding = error(
-            "disk-full",
-            "a disk is full",
-            "free some space there; `docker system df` shows what Docker holds",
-        )
-    elif mentions("could not select device driver", "failed to discover gpu vendor"):
-        finding = error(
-            "gpu-runtime-missing",
-            "Docker cannot give containers a GPU",
-            "install the NVIDIA Container Toolkit there, and restart Docker",
-        )
-    elif mentions("unsatisfied condition: cuda"):
-        finding = error(
-            "driver-too-old",
-            "the NVIDIA driver is too old for the image's CUDA",
-            "upgrade the driver, or use an image for an older CUDA",
-        )
-    else:
-        finding = error(
-            "docker-failed",
-            f"Docker could not {doing}",
-            "act on Docker's message; check docker_image, docker_args and mounts",
-        )
-    return replace(finding, node=node, evidence=tuple(lines))

@@ -43,7 +43,7 @@ def test_healthy_lines_are_no_cause():
     ]
     finding = diagnose([Witness(WORKER, lines, 137), Witness(HEAD, ["NCCL error: remote"], 1)])
     assert (finding.code, finding.node) == ("rank-exited", "n1")
-    assert "was killed" in finding.message and finding.evidence[-1] == lines[-1]
+    assert "was killed" in finding.message and finding.evidence == (lines[-1],)
 
 
 def test_the_kernels_killer_is_named():

@@ -48,7 +48,7 @@ def bench(
     from launcher.bench.scenarios import plan_variants
     from launcher.bench.sweep import Method
     from launcher.cli import benching
-    from launcher.cli.running import run
+    from launcher.cli.invocation import run
     from launcher.cli.selection import Selection
 
     async def work(context: "Context", terminal: "Terminal") -> int | None:

@@ -31,7 +31,7 @@ def chat(
 
     Example: launcher chat qwen3-0.6b "What is RDMA?"
     """
-    from launcher.cli.running import run
+    from launcher.cli.invocation import run
     from launcher.operations.running.chat import open_conversation
 
     async def work(context: "Context", terminal: "Terminal") -> None:

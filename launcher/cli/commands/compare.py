@@ -45,7 +45,7 @@ def compare(
 
     from launcher.bench import comparison
     from launcher.bench.prompts import BUILT_IN, read_prompts
-    from launcher.cli.running import bad_usage, run
+    from launcher.cli.invocation import bad_usage, run
     from launcher.cli.selection import Selection
     from launcher.cli.views.comparison import comparison_as_json, comparison_as_text, mismatch
 

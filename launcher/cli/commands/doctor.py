@@ -32,7 +32,7 @@ def doctor(
 
     Example: launcher doctor qwen3-0.6b --deep
     """
-    from launcher.cli.running import bad_usage, run
+    from launcher.cli.invocation import bad_usage, run
     from launcher.cli.views import checkup as view
     from launcher.config.load import load_recipe
     from launcher.errors import errors_in

@@ -46,7 +46,7 @@ def execute(
 
     Example: launcher exec -- nvidia-smi -L
     """
-    from launcher.cli.running import bad_usage, run
+    from launcher.cli.invocation import bad_usage, run
     from launcher.cli.views.output import show_outcomes
     from launcher.operations.running import execute as operation
 

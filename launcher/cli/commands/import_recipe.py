@@ -28,7 +28,7 @@ def import_recipe(
 
     Example: launcher import compose.yaml --name chat
     """
-    from launcher.cli.running import bad_usage, reporting
+    from launcher.cli.invocation import bad_usage, reporting
     from launcher.config.document import read_text
     from launcher.importing.convert import convert
     from launcher.operations.setup.recipes import reference_to, save_recipe

@@ -33,7 +33,7 @@ def init(
 
     Example: launcher init 'ops@gpu[0-7]' --name prod
     """
-    from launcher.cli.running import reporting, run
+    from launcher.cli.invocation import reporting, run
     from launcher.operations.setup import init as operation
 
     with reporting(invocation, as_json):
@@ -56,7 +56,7 @@ def init(
 
 
 def _approve(terminal: "Terminal", keys: Mapping[str, str], *, unasked: bool) -> None:
-    from launcher.cli.running import at_the_keyboard
+    from launcher.cli.invocation import at_the_keyboard
     from launcher.errors import ClusterFailure, error
 
     if unasked or sys.stdin.isatty():

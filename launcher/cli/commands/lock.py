@@ -30,7 +30,7 @@ def lock(
 
     Example: launcher lock recipes/my-model
     """
-    from launcher.cli.running import run
+    from launcher.cli.invocation import run
     from launcher.cli.views.staging import lock_as_text
     from launcher.config.load import load_variants
     from launcher.operations.staging import pinning

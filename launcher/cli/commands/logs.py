@@ -34,7 +34,7 @@ def logs(
 
     Example: launcher logs qwen3-0.6b --follow --tail 50
     """
-    from launcher.cli.running import bad_usage, reader_gone, run
+    from launcher.cli.invocation import bad_usage, reader_gone, run
     from launcher.cli.views.output import show_log_line
     from launcher.operations.concurrency import first_of
     from launcher.operations.running import logs as operation

@@ -13,7 +13,7 @@ def recipes(invocation: typer.Context, as_json: JsonOption = False) -> None:
 
     Example: launcher recipes
     """
-    from launcher.cli.running import inventory_of, reporting
+    from launcher.cli.invocation import inventory_of, reporting
     from launcher.operations.setup.recipes import review_recipes
 
     with reporting(invocation, as_json) as terminal:
@@ -47,7 +47,7 @@ def validate(
 
     Example: launcher validate qwen3-0.6b
     """
-    from launcher.cli.running import inventory_of, reporting
+    from launcher.cli.invocation import inventory_of, reporting
     from launcher.errors import BadInput
     from launcher.operations.setup.recipes import review_recipes
 

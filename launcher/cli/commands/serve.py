@@ -64,7 +64,7 @@ def serve(
     Example: launcher serve qwen3-0.6b --set port=8080 -- --max-model-len 8192
     """
     from launcher.cli import serving
-    from launcher.cli.running import bad_usage, run
+    from launcher.cli.invocation import bad_usage, run
     from launcher.operations.serving.credentials import load_secrets
     from launcher.operations.serving.model_recipe import Wish
     from launcher.operations.serving.request import Request

@@ -28,7 +28,7 @@ def status(
 
     Example: launcher status qwen3-0.6b --json
     """
-    from launcher.cli.running import run
+    from launcher.cli.invocation import run
     from launcher.cli.views import deployment as view
     from launcher.errors import errors_in
     from launcher.operations.running import status as operation

@@ -22,7 +22,7 @@ def stop(
 
     Example: launcher stop qwen3-0.6b
     """
-    from launcher.cli.running import bad_usage, run
+    from launcher.cli.invocation import bad_usage, run
     from launcher.errors import errors_in
     from launcher.operations.running import stop as operation
 

@@ -30,7 +30,7 @@ def sync(
 
     Example: launcher sync qwen3-0.6b --node n0 --node n1
     """
-    from launcher.cli.running import run
+    from launcher.cli.invocation import run
     from launcher.cli.views.staging import synced_as_json, synced_as_text
     from launcher.config.load import load_recipe, names_a_model
     from launcher.operations.serving.model_recipe import Wish

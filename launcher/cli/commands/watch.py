@@ -41,7 +41,7 @@ def watch(
 
     Example: launcher watch qwen3-0.6b
     """
-    from launcher.cli.running import inventory_of, reporting, run
+    from launcher.cli.invocation import inventory_of, reporting, run
     from launcher.cli.views import watch as view
     from launcher.operations.running import watch as operation
     from launcher.planning.running.recovery import Policy

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from launcher.config.cluster import Cluster, ClusterFile, Node
 from launcher.errors import BadInput, ClusterFailure, Finding, error
-from launcher.node import docker
+from launcher.node import docker, docker_errors
 from launcher.node.command import Command
 from launcher.node.record import FoundContainer
 from launcher.operations.cluster.survey import other_cluster_of
@@ -37,7 +37,7 @@ async def list_containers(context: Context, node: Node, name: str | None) -> lis
 async def _ask(context: Context, node: Node, listing: Command) -> list[FoundContainer]:
     reply = await context.fleet.run(node, listing)
     if not reply.ok:
-        raise ClusterFailure(docker.failure(node.name, "list containers", reply))
+        raise ClusterFailure(docker_errors.failure(node.name, "list containers", reply))
     found, unreadable = docker.read_containers(reply.text.split("\n"), node.name)
     if unreadable:
         raise ClusterFailure(

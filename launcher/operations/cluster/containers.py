@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, Finding, error
-from launcher.node import docker
+from launcher.node import docker, docker_errors
 from launcher.node.command import Command
 from launcher.node.record import FoundContainer, Record
 from launcher.operations.concurrency import uninterrupted
@@ -65,7 +65,7 @@ async def _claim_and_start(context: Context, node: Node, command: Command) -> st
     if reply.exit_code == docker.CLAIM_LOST:
         raise ClusterFailure(claim_lost(reply.text.strip().replace(":", " "), node.name))
     if not reply.ok:
-        raise ClusterFailure(docker.failure(node.name, "start the container", reply))
+        raise ClusterFailure(docker_errors.failure(node.name, "start the container", reply))
     return reply.text.strip()
 
 
@@ -100,7 +100,7 @@ async def _insist(context: Context, node: Node, command: Command, verb: str) -> 
         if not any("already in progress" in line for line in complaints):
             break
         await asyncio.sleep(0.2)
-    raise ClusterFailure(docker.explain(node.name, f"{verb} a container", complaints))
+    raise ClusterFailure(docker_errors.explain(node.name, f"{verb} a container", complaints))
 
 
 def _by_node(handles: Iterable[Handle]) -> list[list[Handle]]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from launcher.config.cluster import Node
 from launcher.engines.engine import Requirement
 from launcher.errors import ClusterFailure, Finding, error
-from launcher.node import docker
+from launcher.node import docker, docker_errors
 from launcher.operations.context import Context
 from launcher.planning.layout.plan import Group
 from launcher.transport.fanout import each
@@ -24,7 +24,7 @@ async def check_requirements(context: Context, groups: Sequence[Group]) -> list[
         (image, requirement), node = question, questions[question]
         reply = await context.fleet.run(node, docker.test_image(image, requirement.test))
         if reply.exit_code == docker.DAEMON_ERROR:
-            raise ClusterFailure(docker.failure(node.name, f"run {image}", reply))
+            raise ClusterFailure(docker_errors.failure(node.name, f"run {image}", reply))
         if not reply.ok:
             message = f"the image {image} lacks {requirement.what}"
             raise ClusterFailure(

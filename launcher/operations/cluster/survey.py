@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.config.cluster import Cluster, ClusterFile, Node
 from launcher.errors import BadInput, ClusterFailure, Finding, error
-from launcher.node import docker
+from launcher.node import docker_errors
 from launcher.node.facts import NodeFacts
 from launcher.node.probe import Interest, assume_facts, is_local_model, probe, read_facts
 from launcher.node.record import FoundContainer
@@ -47,7 +47,9 @@ async def survey_cluster(
         if isinstance(result, ClusterFailure):
             problems[node.name] = result.findings[0]
         elif result.docker.problem:
-            problems[node.name] = docker.explain(node.name, "answer", [result.docker.problem])
+            problems[node.name] = docker_errors.explain(
+                node.name, "answer", [result.docker.problem]
+            )
         else:
             # To this cluster, another's deployment is a stranger that holds GPUs and ports.
             containers = tuple(

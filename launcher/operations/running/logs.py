@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from launcher.errors import ClusterFailure
-from launcher.node import docker, epitaph
+from launcher.node import docker, docker_errors, epitaph
 from launcher.node.record import Record
 from launcher.operations.cluster.census import locate
 from launcher.operations.cluster.containers import Handle
@@ -78,7 +78,7 @@ async def logs(
                         yield LogLine(stamp, handle.record, source.superseded, text)
                 if not (await stream.wait()).ok:
                     problems.append(
-                        docker.explain(handle.node.name, "read a log", [redact(remark)])
+                        docker_errors.explain(handle.node.name, "read a log", [redact(remark)])
                     )
         except ClusterFailure as failure:
             problems.extend(failure.findings)

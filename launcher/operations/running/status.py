@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from launcher.addresses import is_wildcard
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, Finding
-from launcher.node import api, docker, epitaph
+from launcher.node import api, docker, docker_errors, epitaph
 from launcher.node.record import FoundContainer, Record
 from launcher.operations.cluster.census import Census, absent, problems_of, search
 from launcher.operations.context import Context
@@ -148,7 +148,7 @@ async def _post_mortem(context: Context, launch: Launch, nodes: Mapping[str, Nod
     for found in launch.containers:
         if found.start_error:
             said = [redact(found.start_error)]
-            return docker.explain(found.record.node, "start the container", said)
+            return docker_errors.explain(found.record.node, "start the container", said)
 
     async def witness(found: FoundContainer) -> Witness:
         command = replace(docker.logs(found.name, tail=_LINES_READ), timeout=20)

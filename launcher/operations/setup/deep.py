@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from launcher.addresses import host_and_port
 from launcher.errors import ClusterFailure, Finding, error, info
-from launcher.node import docker
+from launcher.node import docker, docker_errors
 from launcher.node.command import Reply
 from launcher.node.scripts import source
 from launcher.operations.cluster.trials import run_trial
@@ -150,7 +150,9 @@ class _Examiner:
         )
         reply = await run_trial(self.context, node, command)
         if reply.exit_code == docker.DAEMON_ERROR or reply.stderr.startswith(b"docker: "):
-            raise ClusterFailure(docker.failure(node.name, f"run {container.spec.image}", reply))
+            raise ClusterFailure(
+                docker_errors.failure(node.name, f"run {container.spec.image}", reply)
+            )
         return reply
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from launcher.config.cluster import Cluster, Node
 from launcher.engines.catalog import ENGINES
 from launcher.errors import ClusterFailure, Finding, errors_in, warning
-from launcher.node import docker, trial
+from launcher.node import docker_errors, trial
 from launcher.node.probe import Interest
 from launcher.operations.cluster.choice import choose_cluster
 from launcher.operations.cluster.reachability import Station, check_reachability
@@ -184,7 +184,7 @@ async def _try_gpus(
         reply = await run_trial(context, survey.nodes[name], command)
         if reply.ok:
             return []
-        finding = docker.failure(name, "give a container a GPU", reply)
+        finding = docker_errors.failure(name, "give a container a GPU", reply)
         if finding.code == "driver-too-old" and images[name] != preferred.get(name):
             return [warning("driver-too-old", f"{images[name]}: {finding.message}", node=name)]
         return [finding]

@@ -12,7 +12,7 @@ from launcher.config.places import absolute, exists
 from launcher.config.saving import replace_file
 from launcher.config.validation import validate
 from launcher.errors import BadInput, ClusterFailure, error
-from launcher.node import docker
+from launcher.node import docker_errors
 from launcher.node.facts import NodeFacts
 from launcher.node.probe import Interest
 from launcher.operations.cluster.survey import probe_node
@@ -72,7 +72,7 @@ async def init(
     # The file is right even so, which makes these warnings.
     audit = audit_cluster(survey, network)
     problems = [
-        docker.explain(name, "answer", [own.docker.problem])
+        docker_errors.explain(name, "answer", [own.docker.problem])
         for name, own in facts.items()
         if own.docker.problem
     ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, Finding, error
-from launcher.node import docker
+from launcher.node import docker_errors
 from launcher.node.command import Command
 from launcher.node.scripts.courier.orders import LENGTHS
 from launcher.operations.concurrency import in_background
@@ -105,7 +105,7 @@ class Courier:
         if said and said[-1].startswith("mkdir:"):
             return Fault(self.node, "other", said[-1])
         doing = "run the image's python3, which copies the model"
-        return ClusterFailure(docker.explain(self.node, doing, said))
+        return ClusterFailure(docker_errors.explain(self.node, doing, said))
 
 
 @contextlib.asynccontextmanager

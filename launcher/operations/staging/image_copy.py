@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from launcher.errors import ClusterFailure
-from launcher.node import docker, staging
+from launcher.node import docker_errors, staging
 from launcher.node.command import Reply
 from launcher.node.facts import Image
 from launcher.operations.concurrency import first_of, in_background
@@ -99,7 +99,8 @@ class _ImageCopy:
                 await sender.wait()
         failed = {target: reply for target, reply in replies.items() if not reply.ok}
         causes = (
-            docker.failure(target, "load an image", reply) for target, reply in failed.items()
+            docker_errors.failure(target, "load an image", reply)
+            for target, reply in failed.items()
         )
         if known := [cause for cause in causes if cause.code != "docker-failed"]:
             raise ClusterFailure(*known)
@@ -123,4 +124,4 @@ class _ImageCopy:
                 load.close_stdin()
             for node, stream in zip([source, *targets], [archive, *loads], strict=True):
                 if not (reply := await stream.wait()).ok:
-                    raise ClusterFailure(docker.failure(node, f"copy {self.name}", reply))
+                    raise ClusterFailure(docker_errors.failure(node, f"copy {self.name}", reply))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from launcher.errors import ClusterFailure, Finding, error
-from launcher.node import docker, staging
+from launcher.node import docker_errors, staging
 from launcher.node.command import Command, Reply
 from launcher.node.facts import Image
 from launcher.node.probe import read_image
@@ -137,12 +137,12 @@ class ImageSupply:
     async def _docker(self, node: str, command: Command, verb: str) -> Reply:
         reply = await self.context.fleet.run(self.survey.nodes[node], command)
         if not reply.ok:
-            raise ClusterFailure(docker.failure(node, f"{verb} an image", reply))
+            raise ClusterFailure(docker_errors.failure(node, f"{verb} an image", reply))
         return reply
 
 
 def _not_pulled(node: str, reference: str, reply: Reply) -> Finding:
-    if (known := docker.failure(node, "pull", reply)).code != "docker-failed":
+    if (known := docker_errors.failure(node, "pull", reply)).code != "docker-failed":
         return known
     return error(
         "image-unavailable",

@@ -78,17 +78,18 @@ def diagnose(witnesses: Sequence[Witness], seconds: float | None = None) -> Find
         return error(
             signature.code, message, signature.fix, node=record.node, evidence=[_bare(line)]
         )
-    code = culprit.exit_code
+    code, evidence = culprit.exit_code, last_words(culprit.lines)
     fate = "raised an error" if code is None else _SIGNALS.get(code, f"exited with code {code}")
-    return error(
-        "rank-exited",
-        f"{opening}: it {fate}{during}",
-        f"if nobody killed it, look for the out-of-memory killer in `dmesg`; then {SERVE_AGAIN}"
-        if code == 137
-        else "the cause is not one that the launcher knows: read this rank's log",
-        node=record.node,
-        evidence=last_words(culprit.lines),
-    )
+    fix = "the cause is not one that the launcher knows: read this rank's log"
+    if code == 137:
+        fix = (
+            f"if nobody killed it, look for the out-of-memory killer in `dmesg`; then {SERVE_AGAIN}"
+        )
+        evidence = [
+            line for line in evidence if not _ROUTINE.search(line)
+        ]  # the cause lies outside
+    message = f"{opening}: it {fate}{during}"
+    return error("rank-exited", message, fix, node=record.node, evidence=evidence)
 
 
 def slowest(witnesses: Sequence[Witness]) -> Witness:
