@@ -22,6 +22,7 @@ from launcher.errors import ClusterFailure, error
 from launcher.node.record import FoundContainer
 from launcher.operations.cluster.census import Census, take_census
 from launcher.operations.cluster.containers import Handle
+from launcher.operations.cluster.survey import survey_cluster
 from launcher.operations.concurrency import first_of, uninterrupted
 from launcher.operations.context import Context
 from launcher.operations.events import Event, Step
@@ -29,7 +30,7 @@ from launcher.operations.running.chat import Rejected, post
 from launcher.operations.running.logs import LogLine, LogQuery, logs
 from launcher.operations.running.status import DeploymentStatus, describe
 from launcher.operations.running.stop import stop
-from launcher.operations.serving.request import Request, look, plan_on
+from launcher.operations.serving.request import Request, plan_on
 from launcher.operations.serving.serve import serve
 from launcher.planning.running.deployments import Deployment, no_such_deployment
 from launcher.planning.running.redaction import redactor_for
@@ -182,7 +183,9 @@ async def hosting(
         if leftover and leftover.fingerprint != prospect.identity.fingerprint:
             await discard(context, name, cluster.name)
         await serve(replace(context, emit=without_log_hint), request)
-        survey = await look(context, request, cluster, prospect.survey.problems)
+        survey = await survey_cluster(
+            context, cluster, request.intent.interest, prospect.survey.problems
+        )
         served = Prospect(request, survey, plan_on(request, survey))
         yield Hosted(context, served, survey.deployment(name))
     except ClusterFailure:

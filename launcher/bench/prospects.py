@@ -10,9 +10,9 @@ from launcher.errors import LauncherError
 from launcher.node.probe import Interest
 from launcher.node.record import Record
 from launcher.operations.cluster.choice import choose_cluster, cluster_asked_for
-from launcher.operations.cluster.survey import select_nodes
+from launcher.operations.cluster.survey import select_nodes, survey_cluster
 from launcher.operations.context import Context
-from launcher.operations.serving.request import Request, look, plan_on
+from launcher.operations.serving.request import Request, plan_on
 from launcher.planning.cluster.survey import Survey
 from launcher.planning.layout.plan import Plan
 from launcher.planning.running.deployments import Deployment
@@ -67,7 +67,9 @@ class Scout:
     async def _survey(self, request: Request, cluster: Cluster) -> Survey:
         key = (cluster.name, request.intent.interest)
         if key not in self._surveys:
-            self._surveys[key] = await look(self.context, request, cluster, {})
+            self._surveys[key] = await survey_cluster(
+                self.context, cluster, request.intent.interest
+            )
         return self._surveys[key]
 
 

@@ -12,7 +12,6 @@ from launcher.cli.views.deployment import deployment_as_json
 from launcher.cli.views.examples import Api, curl_example, python_example
 from launcher.cli.views.output import show_log_line
 from launcher.cli.views.plan import plan_as_json, plan_as_script
-from launcher.config.load import load_recipe, names_a_model
 from launcher.config.loaded import LoadedRecipe
 from launcher.config.recipe import Tls
 from launcher.config.writing import recipe_text
@@ -23,19 +22,12 @@ from launcher.operations.context import Context
 from launcher.operations.running.logs import LogQuery, logs
 from launcher.operations.serving.access import tunnel_needed
 from launcher.operations.serving.dry_run import rehearse
-from launcher.operations.serving.model_recipe import Wish, recipe_for_model
 from launcher.operations.serving.request import Request
 from launcher.operations.serving.serve import Served, serve
 from launcher.planning.recipe.intent import Intent
 from launcher.planning.wording import shell_word
 
 _WRITTEN_KEY = "API_KEY"  # stands for a key in the recipe, which is not shown either
-
-
-async def recipe_to_serve(context: Context, wish: Wish, *, probe: bool) -> LoadedRecipe:
-    if names_a_model(wish.reference):
-        return await recipe_for_model(context, wish, probe=probe)
-    return load_recipe(wish.reference, context.inventory, wish.settings, wish.engine_args)
 
 
 def show_recipe(terminal: Terminal, loaded: LoadedRecipe) -> None:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from launcher.cli.stopwatch import Stopwatch
 from launcher.cli.text import Styled, discard_output, duration, plain, wrapped
 from launcher.errors import Finding
-from launcher.operations.events import Difference, Event, Output, Progress, Stage, Step
+from launcher.operations.events import Difference, Event, Output, Progress, Step, Timing
 from launcher.planning.hostlist import fold
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Terminal:
                 self._write((text, ""), prose=True)
                 if hint:
                     self.say(hint)
-            case Stage(name):
+            case Timing(name):
                 self.stopwatch.begin(name)
             case Progress():
                 self._show_progress(event)

@@ -11,6 +11,7 @@ _OTHER_TOOLS_WORDS = {
     **dict.fromkeys(("ps", "ls", "list"), "status"),
     **dict.fromkeys(("down", "kill", "rm"), "stop"),
 }
+_STRAY_WORDS = re.compile("No such option|Got unexpected extra")
 _AFTER_STRAY_WORDS = {
     "serve": "The engine's own flags go after --, and a recipe's keys in --set KEY=VALUE.",
     "import": "To import a command, run `launcher import` alone, and paste it.",
@@ -43,9 +44,9 @@ class Command(TyperCommand):
         try:
             return super().parse_args(ctx, args)
         except Exception as problem:  # typer does not export its classes for usage errors
-            hint = _AFTER_STRAY_WORDS.get(self.name or "")
-            if hint and hasattr(problem, "format_message") and not hasattr(problem, "param"):
-                ctx.fail(f"{problem.format_message()}\n{hint}")
+            said = problem.format_message() if hasattr(problem, "format_message") else ""
+            if _STRAY_WORDS.match(said) and (hint := _AFTER_STRAY_WORDS.get(self.name or "")):
+                ctx.fail(f"{said}\n{hint}")
             raise
 
     def _of_kind(self, ctx: Any, kind: str) -> list[Any]:

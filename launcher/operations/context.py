@@ -15,16 +15,15 @@ class Context:
     fleet: Fleet
     emit: Emit
 
-
-def enforce(context: Context, findings: Iterable[Finding], *, force: bool = False) -> None:
-    """Reports all findings at once, and stops at an error unless forced to go on."""
-    findings = list(findings)
-    if force:
-        findings = [
-            replace(f, severity="warning") if f.severity == "error" else f for f in findings
-        ]
-    for finding in findings:
-        if finding.severity != "error":
-            context.emit(finding)
-    if errors := errors_in(findings):
-        raise ClusterFailure(*errors)
+    def enforce(self, findings: Iterable[Finding], *, force: bool = False) -> None:
+        """Reports all findings at once, and stops at an error unless forced to go on."""
+        findings = list(findings)
+        if force:
+            findings = [
+                replace(f, severity="warning") if f.severity == "error" else f for f in findings
+            ]
+        for finding in findings:
+            if finding.severity != "error":
+                self.emit(finding)
+        if errors := errors_in(findings):
+            raise ClusterFailure(*errors)

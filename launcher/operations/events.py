@@ -15,7 +15,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Timing:
     """What the time goes to from now on."""
 
     name: str
@@ -45,5 +45,5 @@ class Output:
     text: str
 
 
-Event = Finding | Step | Stage | Progress | Difference | Output
+Event = Finding | Step | Timing | Progress | Difference | Output
 Emit = Callable[[Event], None]

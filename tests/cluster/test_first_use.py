@@ -58,6 +58,8 @@ def test_slips_are_answered_with_what_was_meant(testbed):
 
     stopped = testbed.launcher("stop", models.TINY, check=True)
     assert "`launcher stop tiny`" in stopped.stderr
+    sibling = testbed.launcher("stop", "tiny-canary", check=True).stderr
+    assert "only tiny" in sibling and "launcher stop" not in sibling
     assert error_of(testbed.launcher("logs", "tniy", "--json"))["fix"] == "did you mean tiny?"
     assert error_of(testbed.launcher("chat", "Hi", "--json"))["fix"] == "use one of: tiny"
     assert "launcher exec --alias gpu" in testbed.launcher("exec", "gpu").stderr
@@ -65,7 +67,8 @@ def test_slips_are_answered_with_what_was_meant(testbed):
     assert "no cluster.toml was found" in elsewhere.stderr
 
     testbed.write_recipe("other")
-    assert "`launcher stop tiny`" in error_of(testbed.launcher("serve", "other", "--json"))["fix"]
+    crowded = error_of(testbed.launcher("serve", "other", "--json"))
+    assert "held by tiny" in crowded["evidence"][0] and "`launcher stop`" in crowded["fix"]
     too_wide = testbed.launcher("serve", "other", "--set=tensor_parallel_size=8", "--json")
     assert "has only 4 on n[0-1]" in error_of(too_wide)["message"]
 

@@ -1,6 +1,7 @@
 """`watch` against real faults."""
 
 import stat
+import time
 from pathlib import Path
 
 from tests.clients import Traffic, Watcher
@@ -66,6 +67,18 @@ def test_a_wedged_engine_is_restarted_until_the_limit(testbed):
     assert watcher.next("gave-up")["reason"] == "crash-loop"
     assert watcher.process.wait(30) == 1
     assert testbed.containers(running=True) == {}
+
+
+def test_a_paused_rank_is_given_time_and_then_restarted(testbed):
+    serve(testbed, tensor_parallel_size=4)
+    watcher = Watcher(testbed, "chat", "--interval=1", "--timeout=3")
+    watcher.next("ready")
+    paused_at = time.monotonic()
+    testbed[1].docker("pause", testbed[1].containers()[0]["Id"])
+    failed = watcher.next("failed")
+    assert (failed["reason"], failed["node"]) == ("engine-wedged", "n1")
+    assert time.monotonic() - paused_at > 6
+    watcher.next("recovered")
 
 
 def test_a_busy_engine_is_not_wedged(testbed):

@@ -73,6 +73,10 @@ def test_a_newcomers_slip_is_answered_with_the_way_on(launcher, words, said):
     assert said in result.stderr
 
 
+def test_a_missing_value_is_no_engine_flag(launcher):
+    assert "go after --" not in launcher("serve", "chat", "--timeout").stderr
+
+
 def test_help_is_in_the_manuals_notation(launcher):
     shown = launcher("serve", "--help").stdout
     assert shown.startswith("Usage: launcher serve [OPTIONS] RECIPE [-- ENGINE_ARGS]\n")
@@ -121,6 +125,10 @@ def test_recipes_are_listed_with_their_variants(launcher):
         [":override_big"],
     ]
     assert max(map(len, listed)) <= 80
+    staged = 'name = "x"\nmodel = "a/b"\ntensor_parallel_size = 2\nrequired_nodes = 4\n'
+    assert (
+        json.loads(launcher("recipes", "--json", recipe=staged).stdout)["recipes"][0]["gpus"] == 8
+    )
     broken = recipe + 'args = ["-tp", "4"]\n'
     assert launcher("validate", "chat", recipe=broken).returncode == 2
     assert launcher("validate", "chat:base", recipe=broken).returncode == 0

@@ -91,6 +91,8 @@ class Hub(BaseHTTPRequestHandler):
         status, code, body = 200, "", {"num_attention_heads": 4}
         if "absent" in self.path or "busy" in self.path:
             status, code = (404, "RepoNotFound") if "absent" in self.path else (403, "")
+        elif "expired" in self.path:
+            status = 401
         elif self.path.startswith("/api/"):
             names = ("config.json", "model.safetensors", "original/model.safetensors")
             siblings = [
@@ -102,6 +104,8 @@ class Hub(BaseHTTPRequestHandler):
         content = json.dumps(body).encode()
         self.send_response(status)
         headers = {"X-Error-Code": code, "X-Repo-Commit": "a" * 40, "ETag": '"b"'}
+        if "expired" in self.path:
+            headers["X-Error-Message"] = "Invalid credentials in Authorization header"
         for header in {**headers, "Content-Length": str(len(content))}.items():
             self.send_header(*header)
         self.end_headers()
@@ -116,8 +120,8 @@ class Hub(BaseHTTPRequestHandler):
 ASK = """
 from launcher.errors import BadInput
 from launcher.operations.serving.model_lookup import on_the_hub
-from launcher.operations.serving.model_recipe import Wish
-for model in ("org/open", "org/mirror", "org/gated", "org/absent", "org/busy"):
+from launcher.operations.serving.wish import Wish
+for model in ("org/open", "org/mirror", "org/gated", "org/absent", "org/busy", "org/expired"):
     try:
         files = on_the_hub(Wish(model).intent())
         print(files and (len(files.sizes), files.sizes["model.safetensors"], files.config))
@@ -136,6 +140,6 @@ def test_the_hubs_answers(tmp_path):
     assert done.stdout.splitlines() == [
         "(2, 7, {'num_attention_heads': 4})",
         "(2, 26, {'num_attention_heads': 4})",  # the length of what this hub sends
-        *("model-gated", "model-unknown", "None"),
+        *("model-gated", "model-unknown", "None", "None"),
     ]
     assert not list(tmp_path.rglob("models--*"))

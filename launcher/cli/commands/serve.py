@@ -66,8 +66,8 @@ def serve(
     from launcher.cli import serving
     from launcher.cli.invocation import bad_usage, run
     from launcher.operations.serving.credentials import load_secrets
-    from launcher.operations.serving.model_recipe import Wish
     from launcher.operations.serving.request import Request
+    from launcher.operations.serving.wish import Wish, recipe_to_serve
     from launcher.planning.recipe.reading import read_intent
 
     async def work(context: "Context", terminal: "Terminal") -> int | None:
@@ -75,7 +75,7 @@ def serve(
             raise bad_usage("--no-probe only goes with --dry-run", "add --dry-run")
         changes = settings_of(settings, offline=offline)
         wish = Wish(recipe, changes, engine_args or (), name, cluster, node or ())
-        loaded = await serving.recipe_to_serve(context, wish, probe=not no_probe)
+        loaded = await recipe_to_serve(context, wish, probe=not no_probe)
         if print_recipe:
             serving.show_recipe(terminal, loaded)
             return None

@@ -33,7 +33,7 @@ def sync(
     from launcher.cli.invocation import run
     from launcher.cli.views.staging import synced_as_json, synced_as_text
     from launcher.config.load import load_recipe, names_a_model
-    from launcher.operations.serving.model_recipe import Wish
+    from launcher.operations.serving.wish import Wish
     from launcher.operations.staging import sync as operation
     from launcher.planning.recipe.reading import read_intent
 

@@ -127,13 +127,13 @@ def problems_of(censuses: Sequence[Census]) -> list[Finding]:
     return [problem for census in censuses for problem in census.problems.values()]
 
 
-async def running_names(context: Context, cluster: str | None) -> list[str]:
+async def deployment_names(context: Context, cluster: str | None) -> list[str]:
     censuses = await search(context, None, cluster, brief=True)
     return sorted({name for census in censuses for name in census.deployments})
 
 
 async def absent(context: Context, name: str, cluster: str | None) -> Finding:
-    return no_such_deployment(name, await running_names(context, cluster))
+    return no_such_deployment(name, await deployment_names(context, cluster))
 
 
 def only_cluster(context: Context, name: str | None) -> Cluster:

@@ -11,7 +11,7 @@ from launcher.node.command import Command
 from launcher.node.record import FoundContainer, Record
 from launcher.operations.concurrency import uninterrupted
 from launcher.operations.context import Context
-from launcher.operations.events import Stage
+from launcher.operations.events import Timing
 from launcher.planning.layout.plan import Container
 from launcher.transport.fanout import every
 
@@ -40,7 +40,7 @@ class Handle:
 
 
 async def start(context: Context, containers: Sequence[Container]) -> None:
-    context.emit(Stage("starting containers"))
+    context.emit(Timing("starting containers"))
     starts = [(container.node, docker.start(container.spec)) for container in containers]
     await uninterrupted(every(starts, lambda pair: _claim_and_start(context, *pair)))
 
@@ -71,7 +71,7 @@ async def _claim_and_start(context: Context, node: Node, command: Command) -> st
 
 async def stop(context: Context, handles: Iterable[Handle], *, gently: bool = True) -> None:
     async def stop_on(batch: list[Handle]) -> None:
-        context.emit(Stage("stopping containers"))
+        context.emit(Timing("stopping containers"))
         names: dict[int, list[str]] = {}
         for handle in batch:
             grace = _WORKER_GRACE if handle.record.rank else _HEAD_GRACE

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from launcher.errors import Finding, error, warning
+from launcher.errors import Finding, error, info, warning
 from launcher.operations.cluster import containers
 from launcher.operations.cluster.census import (
     Census,
+    deployment_names,
     only_cluster,
     problems_of,
-    running_names,
     search,
     take_census,
 )
 from launcher.operations.cluster.containers import Handle
 from launcher.operations.cluster.locking import Locked, deployment_lock
 from launcher.operations.context import Context
-from launcher.planning.running.deployments import Deployment, meant_by
+from launcher.planning.running.deployments import Deployment, name_from
 from launcher.planning.wording import shell_word
 from launcher.transport.fanout import each
 
@@ -35,7 +35,7 @@ async def stop(context: Context, name: str, cluster: str | None) -> Stopped:
     if not (deployment := census.deployments.get(name)):
         rivals = [f for each_one in censuses for f in await _rivals(context, each_one, name)]
         findings = [*rivals, *map(_unconfirmed, problems_of(censuses))]
-        return Stopped([], findings or await _near_miss(context, name, cluster))
+        return Stopped([], findings or await _what_else_is_there(context, name, cluster))
     findings = await _remove(context, census, [deployment])
     findings += await _rivals(context, census, name)
     members = [member for launch in deployment.launches for member in launch.members]
@@ -90,13 +90,16 @@ async def _rivals(context: Context, census: Census, name: str) -> list[Finding]:
         return [replace(f, message=f"{f.message}, which may start it") for f in locked.findings]
 
 
-async def _near_miss(context: Context, name: str, cluster: str | None) -> list[Finding]:
-    """Stopping what is not there succeeds, so a slip would leave the GPUs held unnoticed."""
-    if not (guess := meant_by(name, await running_names(context, cluster))):
-        return []
-    message = f"there is no deployment {name}, but {guess} is there"
-    fix = f"to stop that one: `launcher stop {shell_word(guess)}`"
-    return [warning("no-such-deployment", message, fix)]
+async def _what_else_is_there(context: Context, name: str, cluster: str | None) -> list[Finding]:
+    """Stopping what is not there succeeds, so a slip would leave the GPUs held unnoticed.
+
+    A name that is only alike is never offered: it may be somebody else's.
+    """
+    others = await deployment_names(context, cluster)
+    message = f"there is no deployment {name}, only {', '.join(others)}"
+    if (meant := name_from(name)) in others:
+        return [warning("no-such-deployment", message, f"`launcher stop {shell_word(meant)}`")]
+    return [info("no-such-deployment", message)] if others else []
 
 
 def _unconfirmed(problem: Finding) -> Finding:

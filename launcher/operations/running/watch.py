@@ -18,7 +18,7 @@ from launcher.operations.context import Context
 from launcher.operations.running.remains import save_logs
 from launcher.operations.running.status import examine
 from launcher.planning.running.deployments import Deployment, Launch
-from launcher.planning.running.health import Verdict
+from launcher.planning.running.health import Verdict, judge_pause
 from launcher.planning.running.recovery import History, Policy, was_dismantled
 from launcher.transport.fanout import every
 
@@ -181,8 +181,13 @@ class _Watcher:
             event = "recovered" if history.restarts else "ready"
             self.tell(Notice(event, f"{_title(slot)} gives tokens", slot, launch.record.node))
         history.note(verdict, time.monotonic())
-        steady = verdict.state == "ready"
-        ward.next_check = time.monotonic() + (self.policy.check_every if steady else 1)
+        ward.next_check = time.monotonic() + self._rest_after(verdict, launch)
+
+    def _rest_after(self, verdict: Verdict, launch: Launch) -> float:
+        """A pause shows at once, but may be brief: it gets as long as two checks that time out."""
+        if judge_pause(launch):
+            return 2 * self.policy.token_timeout
+        return self.policy.check_every if verdict.state == "ready" else 1
 
     def _due(self, deployment: Deployment, census: Census) -> list[Launch]:
         """The groups to restart now."""

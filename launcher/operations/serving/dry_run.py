@@ -5,10 +5,15 @@ from dataclasses import dataclass
 
 from launcher.errors import Finding
 from launcher.operations.cluster.choice import choose_cluster
-from launcher.operations.cluster.survey import assume_survey
+from launcher.operations.cluster.survey import assume_survey, survey_cluster
 from launcher.operations.context import Context
 from launcher.operations.events import Difference, Step
-from launcher.operations.serving.request import Request, look, plan_on, redactor_of, unused_nodes
+from launcher.operations.serving.request import (
+    Request,
+    findings_on_lost_nodes,
+    plan_on,
+    redactor_of,
+)
 from launcher.planning.checks.launch import check_launch
 from launcher.planning.layout.hooks import HookRun, plan_hooks
 from launcher.planning.layout.plan import Plan
@@ -32,14 +37,16 @@ async def rehearse(context: Context, request: Request, *, probe: bool) -> Rehear
     intent = request.intent
     cluster = await choose_cluster(context, intent, request.cluster, request.nodes, probe=probe)
     survey = await (
-        look(context, request, cluster, {}) if probe else assume_survey(context, cluster)
+        survey_cluster(context, cluster, intent.interest)
+        if probe
+        else assume_survey(context, cluster)
     )
     plan = plan_on(request, survey)
     rollout = plan_rollout(plan, survey)
     if rollout.kept or rollout.replaced:
         context.emit(Step(f"{plan.name} is running: stop it before you paste these commands"))
         context.emit(Difference(tuple(map(redactor_of(plan, survey), rollout.differences))))
-    findings = unused_nodes(request, survey)
+    findings = findings_on_lost_nodes(request, survey)
     findings += check_launch(intent, plan, rollout.starting, survey)
     needs = needs_of(intent, survey, plan.runs)
     if probe:

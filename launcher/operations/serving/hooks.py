@@ -9,7 +9,7 @@ from launcher.config.hook import Hook
 from launcher.errors import ClusterFailure, CommandTimeout, error
 from launcher.node.command import Command
 from launcher.operations.context import Context
-from launcher.operations.events import Output, Stage, Step
+from launcher.operations.events import Output, Step, Timing
 from launcher.planning.hostlist import fold
 from launcher.planning.layout.hooks import HookRun
 from launcher.transport.fanout import every
@@ -24,7 +24,7 @@ async def run_hooks(
         if not run.commands:
             continue
         nodes = fold(node.name for node, _ in run.commands)
-        context.emit(Stage("hooks"))
+        context.emit(Timing("hooks"))
         context.emit(Step(f"running a hook on {nodes}: {run.hook.command}"))
         try:
             await every(run.commands, partial(_run_hook, context, run.hook, redact))

@@ -47,7 +47,8 @@ def on_the_hub(intent: Intent) -> ModelFiles | None:
         with asking_hub() as hub:
             return _describe(hub, intent.model or "", intent.revision)
     except Fault as fault:
-        if refusal := hub_refusal(intent, fault.args[0]):
+        # The nodes may hold the model, or the recipe a better token than this machine's.
+        if fault.kind != "login" and (refusal := hub_refusal(intent, fault.kind)):
             raise BadInput(replace(refusal, where=None)) from None
     except OSError:
         pass  # there is no room here for the one file

@@ -1,4 +1,4 @@
-"""All that a `serve` can do while the old deployment still serves: check, stage and run hooks."""
+"""What comes before a start: comparing with what runs, checks, hooks and staging."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -7,11 +7,17 @@ from dataclasses import replace
 from launcher.errors import ClusterFailure, Finding
 from launcher.operations.cluster.containers import claim_lost
 from launcher.operations.cluster.requirements import check_requirements
-from launcher.operations.context import Context, enforce
-from launcher.operations.events import Stage, Step
+from launcher.operations.cluster.survey import survey_cluster
+from launcher.operations.context import Context
+from launcher.operations.events import Step, Timing
 from launcher.operations.running.status import examine
 from launcher.operations.serving.hooks import run_hooks
-from launcher.operations.serving.request import Request, look, plan_on, redactor_of, unused_nodes
+from launcher.operations.serving.request import (
+    Request,
+    findings_on_lost_nodes,
+    plan_on,
+    redactor_of,
+)
 from launcher.planning.checks.launch import CURABLE, check_launch
 from launcher.planning.cluster.survey import Survey
 from launcher.planning.hostlist import fold
@@ -25,10 +31,17 @@ from launcher.planning.staging.needs import Needs, model_drift, needs_of, obstac
 _CHECKING = "planning and checking"
 
 
+async def prepare(context: Context, request: Request, survey: Survey) -> "Preparation":
+    """Does all that can be done while the old deployment still serves."""
+    preparation = Preparation(context, request, survey)
+    await preparation.run()
+    return preparation
+
+
 class Preparation:
     """Hooks and staging change the nodes, so after each the survey and the plan are made anew."""
 
-    rollout: Rollout
+    rollout: Rollout  # from the first comparison on
 
     def __init__(self, context: Context, request: Request, survey: Survey) -> None:
         self._context, self._request, self._intent = context, request, request.intent
@@ -37,23 +50,25 @@ class Preparation:
         self._hooks_ran = False
 
     async def run(self) -> None:
-        self._context.emit(Stage(_CHECKING))
+        self._context.emit(Timing(_CHECKING))
         await self._compare()
-        if not (self.rollout.waves or self._needs):
+        self._refuse_obstacles()
+        if not (self.rollout.waves or self._missing()):
             return
         self._check(self.survey)
-        if self._hooks and not self.rollout.replaced:
-            await self._stage(replace(self._needs, images=[], stock=None))  # hooks use the files
+        if self._pending_hooks() and not self.rollout.replaced:
+            recipe_files = replace(self._missing(), images=[], stock=None)
+            await self._stage(recipe_files)  # hooks use them
             await self._run_hooks()
             await self._plan_again()
-        if needs := self._within_reach(self._needs):
+        if needs := self._within_reach(self._missing()):
             await self._stage(needs)
             await self._plan_again()
         self._enforce(await check_requirements(self._context, self.rollout.starting))
 
-    async def finish(self) -> None:
+    async def run_deferred_hooks(self) -> None:
         """On a replacement, the hooks wait until the old containers have stopped."""
-        if self._hooks:
+        if self._pending_hooks():
             await self._run_hooks()
             self._check(await self._look_again())
 
@@ -79,12 +94,14 @@ class Preparation:
                 self._context.emit(Step(f"{verdict.finding.message}; restarting it"))
         broken = [x.record.slot for x in matching if self.verdict_on(x).state == "failed"]
         self.rollout = plan_rollout(self.plan, self.survey, broken)
-        intent, needs = self._intent, self._needs
+
+    def _refuse_obstacles(self) -> None:
+        intent, needs = self._intent, self._missing()
         self._enforce([*obstacles(intent, self.survey, needs), *model_drift(intent, needs)])
 
     async def _plan_again(self) -> None:
         """On the same nodes, since those are the ones that were prepared."""
-        self._context.emit(Stage(_CHECKING))
+        self._context.emit(Timing(_CHECKING))
         self.survey = await self._look_again()
         prepared = {node.name for node in self.plan.nodes}
         try:
@@ -94,34 +111,33 @@ class Preparation:
                 raise
             raise ClusterFailure(claim_lost(f"GPUs on {fold(sorted(prepared))}")) from None
         await self._compare()
+        self._refuse_obstacles()
         self._check(self.survey)
 
     async def _look_again(self) -> Survey:
-        return await look(self._context, self._request, self.survey.cluster, self.survey.problems)
+        cluster, lost = self.survey.cluster, self.survey.problems
+        return await survey_cluster(self._context, cluster, self._intent.interest, lost)
 
     def _check(self, survey: Survey) -> None:
         if lost := [survey.problems[n.name] for n in self.plan.nodes if n.name in survey.problems]:
             raise ClusterFailure(*lost)
-        findings = unused_nodes(self._request, survey)
+        findings = findings_on_lost_nodes(self._request, survey)
         findings += check_launch(self._intent, self.plan, self.rollout.starting, survey)
-        left_to_hooks = CURABLE if self._hooks else ()
+        left_to_hooks = CURABLE if self._pending_hooks() else ()
         self._enforce(finding for finding in findings if finding.code not in left_to_hooks)
 
     def _enforce(self, findings: Iterable[Finding]) -> None:
-        enforce(self._context, findings, force=self._request.force)
+        self._context.enforce(findings, force=self._request.force)
 
-    @property
-    def _hooks(self) -> list[HookRun]:
-        """Those that are still to run."""
+    def _pending_hooks(self) -> list[HookRun]:
         starting = [] if self._hooks_ran else self.rollout.starting
         return plan_hooks(self._context.inventory, self.plan.cluster, self._intent, starting)
 
     async def _run_hooks(self) -> None:
-        await run_hooks(self._context, self._hooks, self.redact)
+        await run_hooks(self._context, self._pending_hooks(), self.redact)
         self._hooks_ran = True
 
-    @property
-    def _needs(self) -> Needs:
+    def _missing(self) -> Needs:
         return needs_of(self._intent, self.survey, self.plan.runs)
 
     def _within_reach(self, needs: Needs) -> Needs:
@@ -133,5 +149,5 @@ class Preparation:
         if needs:
             from launcher.operations.staging.stage import stage  # a warm start has no use for it
 
-            self._context.emit(Stage("staging"))
+            self._context.emit(Timing("staging"))
             await stage(self._context, self._intent, self.survey, needs, model=bool(needs.model))

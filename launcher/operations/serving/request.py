@@ -2,13 +2,11 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from launcher.config.cluster import Cluster
 from launcher.errors import BadInput, Finding, errors_in
-from launcher.operations.cluster.survey import select_nodes, survey_cluster
-from launcher.operations.context import Context
+from launcher.operations.cluster.survey import select_nodes
 from launcher.planning.cluster.survey import Survey
 from launcher.planning.layout.plan import Plan
 from launcher.planning.layout.planner import make_plan
@@ -50,7 +48,7 @@ def redactor_of(plan: Plan, survey: Survey) -> Callable[[str], str]:
     return redactor(values | plan.secret_values)
 
 
-def unused_nodes(request: Request, survey: Survey) -> list[Finding]:
+def findings_on_lost_nodes(request: Request, survey: Survey) -> list[Finding]:
     """A node that cannot be used is only a warning, unless the deployment may be running on it."""
     launches = survey.deployment(request.intent.name).launches
     involved = {member.node for launch in launches if launch.alive for member in launch.members}
@@ -60,9 +58,3 @@ def unused_nodes(request: Request, survey: Survey) -> list[Finding]:
         else replace(problem, severity="warning", message=f"left out: {problem.message}")
         for name, problem in survey.problems.items()
     ]
-
-
-async def look(
-    context: Context, request: Request, cluster: Cluster, problems: Mapping[str, Finding]
-) -> Survey:
-    return await survey_cluster(context, cluster, request.intent.interest, problems)

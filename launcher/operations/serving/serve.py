@@ -10,11 +10,12 @@ from launcher.node.facts import ModelFiles
 from launcher.node.record import Record
 from launcher.operations.cluster.choice import choose_cluster
 from launcher.operations.cluster.locking import deployment_lock
-from launcher.operations.context import Context, enforce
-from launcher.operations.events import Difference, Stage, Step
+from launcher.operations.cluster.survey import survey_cluster
+from launcher.operations.context import Context
+from launcher.operations.events import Difference, Step, Timing
 from launcher.operations.running.status import ContainerStatus, DeploymentStatus, url_of
-from launcher.operations.serving.preparation import Preparation
-from launcher.operations.serving.request import Request, look
+from launcher.operations.serving.preparation import Preparation, prepare
+from launcher.operations.serving.request import Request
 from launcher.operations.serving.supervision import Vigil
 from launcher.operations.serving.transaction import Transaction
 from launcher.planning.cluster.survey import Survey
@@ -34,14 +35,14 @@ class Served:
 async def serve(context: Context, request: Request) -> Served:
     intent = request.intent
     request.require_secrets()
-    enforce(context, [*intent.findings, *request.secrets.findings])
-    context.emit(Stage("connecting and locking"))
+    context.enforce([*intent.findings, *request.secrets.findings])
+    context.emit(Timing("connecting and locking"))
     cluster = await choose_cluster(context, intent, request.cluster, request.nodes)
     async with deployment_lock(context, cluster.nodes, intent.name, "serve") as unreachable:
         attempts_left = _ATTEMPTS
         while True:
-            context.emit(Stage("probing"))
-            survey = await look(context, request, cluster, unreachable)
+            context.emit(Timing("probing"))
+            survey = await survey_cluster(context, cluster, intent.interest, unreachable)
             try:
                 return await _launch(context, request, survey)
             except ClusterFailure as failure:
@@ -55,8 +56,7 @@ async def serve(context: Context, request: Request) -> Served:
 
 
 async def _launch(context: Context, request: Request, survey: Survey) -> Served:
-    prepared = Preparation(context, request, survey)
-    await prepared.run()
+    prepared = await prepare(context, request, survey)
     name, rollout = prepared.plan.name, prepared.rollout
     if not (rollout.waves or rollout.replaced):
         context.emit(Step(f"{name} runs as the recipe says; nothing to change"))
@@ -68,7 +68,7 @@ async def _launch(context: Context, request: Request, survey: Survey) -> Served:
     vigil = Vigil(request.patience, prepared.redact, request.show_logs)
     transaction = Transaction(context, name, survey.nodes, vigil)
     wait = request.wait or rollout.rolling
-    model = await transaction.carry_out(rollout, loading, prepared.finish, wait=wait)
+    model = await transaction.carry_out(rollout, loading, prepared.run_deferred_hooks, wait=wait)
     model = model or next((prepared.verdict_on(launch).model for launch in rollout.kept), "")
     return await _served(context, prepared, model, ready=wait or not (rollout.waves or loading))
 

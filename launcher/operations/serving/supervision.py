@@ -18,7 +18,7 @@ from launcher.operations.cluster.containers import Handle
 from launcher.operations.cluster.reachability import Station, check_reachability
 from launcher.operations.concurrency import all_or_first_failure, first_of, in_background
 from launcher.operations.context import Context
-from launcher.operations.events import Output, Progress, Stage, Step
+from launcher.operations.events import Output, Progress, Step, Timing
 from launcher.planning.running import diagnosis
 from launcher.planning.running.health import judge_answer
 
@@ -106,7 +106,7 @@ class _GroupWatch:
     def _announce(self, rank: _Rank) -> None:
         self.context.emit(Progress(rank.subject, rank.phase))
         if self.timed and rank.handle is self.head:
-            self.context.emit(Stage(f"{self.head.record.role}: {rank.phase}"))
+            self.context.emit(Timing(f"{self.head.record.role}: {rank.phase}"))
 
     def _witnesses(self) -> list[diagnosis.Witness]:
         ranks = sorted(self.ranks, key=lambda rank: rank.died_at or float("inf"))

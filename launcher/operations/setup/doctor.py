@@ -15,7 +15,7 @@ from launcher.operations.cluster.requirements import check_requirements
 from launcher.operations.cluster.survey import select_nodes, survey_cluster
 from launcher.operations.cluster.trials import run_trial
 from launcher.operations.context import Context
-from launcher.operations.serving.request import Request, look, plan_on, unused_nodes
+from launcher.operations.serving.request import Request, findings_on_lost_nodes, plan_on
 from launcher.operations.setup import deep
 from launcher.planning.checks.cluster import Audit, audit_cluster
 from launcher.planning.checks.launch import CURABLE, audit_launch
@@ -73,7 +73,7 @@ async def check_recipe(context: Context, request: Request, *, thorough: bool) ->
     """What `serve` would find, and with `thorough` what the image itself has to say."""
     intent = request.intent
     cluster = await choose_cluster(context, intent, request.cluster, request.nodes)
-    survey = await look(context, request, cluster, {})
+    survey = await survey_cluster(context, cluster, intent.interest)
     asked = [node.name for node in select_nodes(cluster.nodes, request.nodes)]
     audit = {"recipe": [*intent.findings, *request.secrets.findings]}
     try:
@@ -85,7 +85,7 @@ async def check_recipe(context: Context, request: Request, *, thorough: bool) ->
         return Checkup(cluster.name, asked, audit)
 
     offered = set(asked)
-    left_out = unused_nodes(request, survey)
+    left_out = findings_on_lost_nodes(request, survey)
     audit[_ACCESS] = [f for f in left_out if f.node in offered or f.severity == "error"]
     audit |= audit_launch(intent, plan, plan.groups, survey)
     needs = needs_of(intent, survey, plan.runs)

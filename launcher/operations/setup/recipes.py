@@ -10,6 +10,7 @@ from launcher.config.places import RECIPE_FILE, find_cluster_file, recipes_by_na
 from launcher.errors import BadInput, Finding, error, errors_in
 from launcher.operations.serving.credentials import review_tls
 from launcher.planning.recipe.reading import read_intent
+from launcher.planning.recipe.rules import smallest_sizes
 from launcher.planning.recipe.secrets import exposures
 
 
@@ -82,10 +83,10 @@ def _review(inventory: Inventory, reference: str, name: str, settings: Sequence[
 
 def _gpus_of(loaded: LoadedRecipe) -> int | None:
     try:
-        pools = read_intent(loaded).pools
+        intent = read_intent(loaded)
     except BadInput:
         return None
-    needed = sum(max(pool.sizes.gpus, pool.required_nodes or 1) * pool.replicas for pool in pools)
+    needed = sum(smallest_sizes(pool, intent.engine).gpus * pool.replicas for pool in intent.pools)
     return 0 if loaded.recipe.resources.gpus == 0 else needed
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.config.lock import Lock, LockedFile, LockedImage, LockedModel, write_lock
 from launcher.errors import ClusterFailure, error
-from launcher.operations.context import Context, enforce
+from launcher.operations.context import Context
 from launcher.operations.staging.stage import stage
 from launcher.operations.staging.sync import survey_again, survey_for
 from launcher.planning.cluster.survey import Survey
@@ -33,9 +33,9 @@ async def lock(
     distinct = {(*i.published_images, i.model, i.revision): i for i in variants}
     for intent in (replace(each, lock=None) for each in distinct.values()):
         survey, nodes, left_out = await survey_for(context, intent, cluster, only)
-        enforce(context, left_out, force=True)
+        context.enforce(left_out, force=True)
         everywhere = needs_everywhere(intent, survey, nodes)
-        enforce(context, obstacles(intent, survey, everywhere))
+        context.enforce(obstacles(intent, survey, everywhere))
         node = _best_stocked(everywhere)
         needs = needs_everywhere(intent, survey, [node])
         unbuilt = [(each, [node]) for pinned in needs.pinned for each in pinned.inputs]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from launcher.errors import ClusterFailure, Finding
 from launcher.operations.cluster.choice import choose_cluster
 from launcher.operations.cluster.survey import select_nodes, survey_cluster
-from launcher.operations.context import Context, enforce
+from launcher.operations.context import Context
 from launcher.operations.staging.stage import stage
 from launcher.planning.cluster.survey import Survey
 from launcher.planning.recipe.intent import Intent
@@ -25,13 +25,13 @@ async def sync(
     context: Context, intent: Intent, cluster: str | None, only: Sequence[str]
 ) -> Synced:
     """On every node, since where it will run depends on which GPUs are free by then."""
-    enforce(context, intent.findings)
+    context.enforce(intent.findings)
     survey, nodes, left_out = await survey_for(context, intent, cluster, only)
     needs = needs_everywhere(intent, survey, nodes)
-    enforce(context, obstacles(intent, survey, needs))
+    context.enforce(obstacles(intent, survey, needs))
     copied = await stage(context, intent, survey, needs, model=True)
     state = needs_everywhere(intent, await survey_again(context, intent, survey, nodes), nodes)
-    enforce(context, model_drift(intent, state))
+    context.enforce(model_drift(intent, state))
     return Synced(survey.cluster.name, state, copied, left_out)
 
 

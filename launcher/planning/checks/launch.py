@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from launcher.addresses import is_loopback
-from launcher.engines.engine import API_KEY
 from launcher.errors import Finding, warning
 from launcher.node.facts import NodeFacts
 from launcher.node.probe import ASSUMED_GPUS
@@ -87,7 +86,7 @@ def _talking_over_rdma(groups: Sequence[Group]) -> list[Sequence[Container]]:
 def _open_api(plan: Plan) -> Iterator[Finding]:
     heads = [group.containers[0].spec for group in reversed(plan.groups)]
     exposed = [head.record for head in heads if not is_loopback(head.record.host)]
-    if exposed and not {API_KEY, "VLLM_API_KEY"} & heads[-1].secrets.keys():
+    if exposed and not plan.containers[0].asks_for_key:
         yield warning(
             "api-without-key",
             f"all who can reach port {exposed[0].port} can use the API, as it has no key",

@@ -15,7 +15,7 @@ from launcher.planning.cluster.survey import Survey, broken_drivers
 from launcher.planning.hostlist import fold
 from launcher.planning.recipe.intent import Intent, Pool
 from launcher.planning.recipe.rules import bad_layout, why_not_across
-from launcher.planning.wording import counted, shell_word
+from launcher.planning.wording import counted
 
 
 @dataclass(frozen=True)
@@ -198,11 +198,7 @@ class _Floor:
                 f"only {len(gpus)} on {fold(self.names)}",
                 "lower the parallel sizes, or add nodes",
             )
-        stop = ""
-        if holder := next((record for name in self.names for record in self._held(name)), None):
-            stop = f"`launcher stop {shell_word(holder.deployment)}`, "
-            if holder.cluster != self.survey.cluster.name:
-                stop = "stop another deployment, "
+        stop = "`launcher stop` one of those, " if any(map(self._held, self.names)) else ""
         return "no room for it", f"{stop}lower the parallel sizes, or add nodes"
 
     def _held(self, name: str) -> list[Record]:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from launcher.config.cluster import Node
-from launcher.engines.engine import Requirement, Sizes
+from launcher.engines.catalog import ENGINES
+from launcher.engines.engine import API_KEY, Requirement, Sizes
 from launcher.errors import Finding
 from launcher.node.docker import ContainerSpec
 from launcher.node.facts import RdmaPort
@@ -22,6 +23,11 @@ class Container:
     rails: tuple[RdmaPort, ...]
     variables: Mapping[str, str]  # the LAUNCHER_* names, for templates and hooks
     recipe_dir: str  # where hooks find the recipe's files, on the node itself
+
+    @property
+    def asks_for_key(self) -> bool:
+        own_variable = ENGINES[self.spec.record.engine].api_key_variable
+        return API_KEY in self.spec.secrets or own_variable in self.spec.secrets
 
 
 @dataclass(frozen=True, eq=False)

@@ -132,7 +132,7 @@ def _compare_containers(found: FoundContainer, planned: Container, survey: Surve
     secrets = {name: secret.value for name, secret in spec.secrets.items()}
     # Operators each have a hub token of their own, and a loaded engine has no more use for one.
     for name in sorted((secrets.keys() | found.secrets.keys()) - {"HF_TOKEN"}):
-        if name == API_KEY and name not in secrets:
+        if name == API_KEY and not planned.asks_for_key:
             lines.append("- the API key: from now on, none is asked for")
         elif name not in secrets:
             lines.append(f"- secret {name}")

@@ -80,13 +80,18 @@ def bad_layout(problem: str, sizes: Sizes, loaded: LoadedRecipe) -> Finding:
     return error("bad-layout", f"{problem} ({sizes})", fix, where=loaded.where("required_nodes"))
 
 
-def check_layout(pool: Pool, loaded: LoadedRecipe, engine: Engine) -> Iterator[Finding]:
-    """Only a cluster tells whether an open pipeline size follows required_nodes."""
+def smallest_sizes(pool: Pool, engine: Engine) -> Sizes:
+    """An open pipeline size must follow required_nodes if the GPUs cannot span them otherwise."""
     nodes = pool.required_nodes
-    if nodes and why_not_across(pool.sizes, nodes, engine):
-        sizes = replace(pool.sizes, pipeline=nodes) if pool.pipeline_is_open else pool.sizes
-        if problem := why_not_across(sizes, nodes, engine):
-            yield bad_layout(problem, sizes, loaded)
+    if nodes and pool.pipeline_is_open and why_not_across(pool.sizes, nodes, engine):
+        return replace(pool.sizes, pipeline=nodes)
+    return pool.sizes
+
+
+def check_layout(pool: Pool, loaded: LoadedRecipe, engine: Engine) -> Iterator[Finding]:
+    sizes = smallest_sizes(pool, engine)
+    if pool.required_nodes and (problem := why_not_across(sizes, pool.required_nodes, engine)):
+        yield bad_layout(problem, sizes, loaded)
 
 
 def check_false_flags(loaded: LoadedRecipe) -> Iterator[Finding]:

@@ -137,14 +137,13 @@ def _best_by_slot(launches: Iterable[Launch]) -> dict[Slot, Launch]:
 
 def no_such_deployment(name: str, others: Sequence[str] = ()) -> Finding:
     fix = "start it with `launcher serve`"
-    if guess := meant_by(name, others):
+    if guess := nearest(name_from(name), others):
         fix = f"did you mean {guess}?"
     elif others:
         fix = f"use one of: {', '.join(others)}"
     return error("no-such-deployment", f"there is no deployment {name}", fix)
 
 
-def meant_by(name: str, deployments: Sequence[str]) -> str | None:
-    """For a slip of the hand, or for what `serve` was given: a model, a path or a variant."""
-    served = deployment_name(name.partition(":")[0].removesuffix(f"/{RECIPE_FILE}"))
-    return nearest(name, deployments) or nearest(served, deployments)
+def name_from(reference: str) -> str:
+    """The usual name of what `serve` starts for a model, a path or a variant."""
+    return deployment_name(reference.partition(":")[0].removesuffix(f"/{RECIPE_FILE}"))

@@ -13,7 +13,7 @@ def hub_refusal(intent: Intent, kind: str) -> Finding | None:
         message = f"{model} is gated, and you have no token that it accepts"
         fix = f"accept its terms on its page on the hub, then {_LOG_IN}"
         return error("model-gated", message, fix, where=where("model"))
-    if kind == "unknown":
+    if kind in ("unknown", "login"):
         message = f"the hub has no model {model}, or none that you may see"
         fix = f"check the spelling; for a private model, {_LOG_IN}"
         return error("model-unknown", message, fix, where=where("model"))

@@ -15,6 +15,10 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 class Fault(Exception):
     """Its arguments are a kind, which the launcher knows, and what was said."""
 
+    @property
+    def kind(self) -> str:
+        return str(self.args[0])
+
 
 def in_thread(work: Any, *arguments: Any) -> None:
     threading.Thread(target=work, args=arguments, daemon=True).start()

@@ -76,7 +76,7 @@ def asking_hub() -> Iterator[Any]:
         if getattr(problem, "errno", None) in (*DISK_FULL, errno.EACCES):
             raise
         status = getattr(getattr(problem, "response", None), "status_code", None)
-        kind = HUB_FAULTS.get(type(problem).__name__, "unknown" if status == 401 else "hub")
+        kind = HUB_FAULTS.get(type(problem).__name__, "login" if status == 401 else "hub")
         said = " ".join(str(problem).split()) or repr(problem)
         if token := os.environ.get("HF_TOKEN", "").strip():
             said = said.replace(token, "[secret]")

@@ -1,4 +1,4 @@
-"""A recipe for a Hugging Face id: the smallest layout that the cluster has room for."""
+"""From what `serve` was given to a recipe. A Hugging Face id gets the smallest layout that fits."""
 
 import asyncio
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.config.load import load_text, unknown_recipe
+from launcher.config.load import load_recipe, load_text, names_a_model, unknown_recipe
 from launcher.config.loaded import LoadedRecipe
 from launcher.config.model_id import deployment_name
 from launcher.config.values import SCHEMA_VERSION
@@ -52,7 +52,13 @@ class Wish:
         return read_intent(loaded, self.name)
 
 
-async def recipe_for_model(context: Context, wish: Wish, *, probe: bool) -> LoadedRecipe:
+async def recipe_to_serve(context: Context, wish: Wish, *, probe: bool) -> LoadedRecipe:
+    if names_a_model(wish.reference):
+        return await _recipe_for_model(context, wish, probe=probe)
+    return load_recipe(wish.reference, context.inventory, wish.settings, wish.engine_args)
+
+
+async def _recipe_for_model(context: Context, wish: Wish, *, probe: bool) -> LoadedRecipe:
     plain = wish.intent()
     surveys = await _surveys(context, wish, plain) if probe else []
     files = await _find_files(plain, surveys) if probe else None
