@@ -163,9 +163,9 @@ class _Attempt(asyncssh.SSHClient):
                 username=target.user,
                 config=None,
                 tunnel=tunnel,
-                sock=self._proxy and self._proxy.socket,
+                sock=self._proxy.socket if self._proxy else None,
                 family=target.family,
-                local_addr=(target.bind_address, 0) if target.bind_address else None,
+                local_addr=(target.bind_address, 0) if target.bind_address else (),
                 client_factory=lambda: self,
                 # With nothing trusted here, every key goes to the validate_ methods. A bare
                 # revoked key must too, so that it is named.
