@@ -29,5 +29,6 @@ def read(lines: Iterable[str]) -> Finding | None:
 
 def in_words(line: str) -> str:
     """Any other line stays as it is."""
-    cause = read([line])
-    return f"{_OPENING}{cause.message} [{cause.code}]" if cause else line
+    if line.startswith(_OPENING) and (cause := read([line])):
+        return f"{_OPENING}{cause.message} [{cause.code}]"
+    return line

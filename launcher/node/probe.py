@@ -181,9 +181,9 @@ def _docker(sections: Sections, system: Mapping[str, str], free_disk: int | None
     rootless = "rootless-docker" in sections["has"]
     capabilities = int(_files(sections["memory"]).get("CapBnd", "0"), 16)
     real_root = system.get("/proc/self/uid_map", "").split() == ["0", "0", "4294967295"]
-    said = " ".join(sections["containers"]) or "no answer"
+    failed = "docker-failed" in sections
     return Docker(
-        problem=said if "docker-failed" in sections else None,
+        problem=(" ".join(sections["containers"]) or "no answer") if failed else None,
         rootless=rootless,
         gpu_runtime="gpu-runtime" in sections["has"],
         can_raise_limits=not rootless and real_root and bool(capabilities & _CAP_SYS_RESOURCE),

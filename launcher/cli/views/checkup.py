@@ -7,6 +7,7 @@ from typing import Any
 from launcher.cli.terminal import Terminal
 from launcher.operations.setup.doctor import Checkup
 from launcher.planning.hostlist import fold
+from launcher.planning.wording import counted
 
 _BACKENDS = {"nccl": "NCCL", "gloo": "Gloo"}
 
@@ -29,11 +30,11 @@ def as_json(checkup: Checkup) -> dict[str, Any]:
 
 
 def _summary(checkup: Checkup) -> str:
-    def counted(severity: str) -> str:
+    def tally(severity: str) -> str:
         count = sum(finding.severity == severity for finding in checkup.findings)
-        return f"{count or 'no'} {severity}{'s' * (count != 1)}"
+        return counted(count, severity) if count else f"no {severity}s"
 
-    verdict = f"{counted('error')}, {counted('warning')}"
+    verdict = f"{tally('error')}, {tally('warning')}"
     lines = [f"{checkup.cluster} ({fold(checkup.nodes)}): {verdict}"]
     lines += textwrap.wrap(
         ", ".join(checkup.well), 80, initial_indent="  passed: ", subsequent_indent="    "

@@ -41,7 +41,9 @@ async def prepare(context: Context, request: Request, survey: Survey) -> "Prepar
 class Preparation:
     """Hooks and staging change the nodes, so after each the survey and the plan are made anew."""
 
-    rollout: Rollout  # from the first comparison on
+    # Each comparison with the nodes renews these.
+    rollout: Rollout
+    _needs: Needs
 
     def __init__(self, context: Context, request: Request, survey: Survey) -> None:
         self._context, self._request, self._intent = context, request, request.intent
@@ -53,15 +55,15 @@ class Preparation:
         self._context.emit(Timing(_CHECKING))
         await self._compare()
         self._refuse_obstacles()
-        if not (self.rollout.waves or self._missing()):
+        if not (self.rollout.waves or self._needs):
             return
         self._check(self.survey)
         if self._pending_hooks() and not self.rollout.replaced:
-            recipe_files = replace(self._missing(), images=[], stock=None)
+            recipe_files = replace(self._needs, images=[], stock=None)
             await self._stage(recipe_files)  # hooks use them
             await self._run_hooks()
             await self._plan_again()
-        if needs := self._within_reach(self._missing()):
+        if needs := self._within_reach(self._needs):
             await self._stage(needs)
             await self._plan_again()
         self._enforce(await check_requirements(self._context, self.rollout.starting))
@@ -94,9 +96,10 @@ class Preparation:
                 self._context.emit(Step(f"{verdict.finding.message}; restarting it"))
         broken = [x.record.slot for x in matching if self.verdict_on(x).state == "failed"]
         self.rollout = plan_rollout(self.plan, self.survey, broken)
+        self._needs = needs_of(self._intent, self.survey, self.plan.runs)
 
     def _refuse_obstacles(self) -> None:
-        intent, needs = self._intent, self._missing()
+        intent, needs = self._intent, self._needs
         self._enforce([*obstacles(intent, self.survey, needs), *model_drift(intent, needs)])
 
     async def _plan_again(self) -> None:
@@ -136,9 +139,6 @@ class Preparation:
     async def _run_hooks(self) -> None:
         await run_hooks(self._context, self._pending_hooks(), self.redact)
         self._hooks_ran = True
-
-    def _missing(self) -> Needs:
-        return needs_of(self._intent, self.survey, self.plan.runs)
 
     def _within_reach(self, needs: Needs) -> Needs:
         """A model's path that exists nowhere cannot be copied: a hook has to make it."""

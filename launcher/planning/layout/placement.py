@@ -77,7 +77,7 @@ class _Floor:
         for name in self.names:
             records = survey.facts[name].running
             own = {i for r in records if r.deployment == intent.name for i in r.gpus}
-            others = {i for r in records if r.deployment != intent.name for i in r.gpus}
+            others = {i for r in self._held(name) for i in r.gpus}
             gpus = survey.facts[name].gpus
             self.free[name] = [gpu.index for gpu in gpus if gpu.index not in others]
             self.busy[name] = {gpu.index for gpu in gpus if gpu.busy} - own
