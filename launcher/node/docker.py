@@ -17,7 +17,6 @@ from launcher.node.record import (
 
 DAEMON_ERROR = 125  # `docker run` itself failed, not the command in it
 CLAIM_LOST = 75  # the exit code of a start whose GPUs or ports were taken since the probe
-_LOG_CHUNK = 4096  # characters in 16 KiB at the least; Docker stamps each such part of a line
 
 
 @dataclass(frozen=True)
@@ -120,20 +119,6 @@ def logs(name: str, *, follow: bool = False, tail: int | None = None, since: str
     options += ["--tail", str(tail)] if tail is not None else []
     options += ["--since", since] if since else []
     return script('exec docker logs --timestamps "$@" 2>&1', *options, name, timeout=None)
-
-
-def read_log_line(line: bytes) -> tuple[str, str]:
-    """Its time, which sorts as text, and what a terminal would be left showing.
-
-    A line without a time is Docker's own, not the container's.
-    """
-    text = line.decode(errors="replace")
-    stamp, _, rest = text.partition(" ")
-    if not (stamp[:4].isdigit() and stamp.endswith("Z")):
-        return "", text
-    if len(rest) > _LOG_CHUNK:
-        rest = rest.replace(f"{stamp} ", "")
-    return stamp, rest.rstrip("\r").rpartition("\r")[2]
 
 
 _FIELDS = "[{{json .Id}},{{json .Name}},{{json .Image}},{{json .State}},{{json .Config}}]"

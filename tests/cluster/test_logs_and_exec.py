@@ -4,6 +4,7 @@ import json
 import signal
 
 from tests.cluster.looking import TWO_NODES, answers, serve, wait_until_no_process
+from tests.testbed import wait_for
 
 
 def test_logs_are_merged_by_time_and_safe_to_show(testbed):
@@ -17,7 +18,10 @@ def test_logs_are_merged_by_time_and_safe_to_show(testbed):
     assert {line["node"] for line in lines} == {"n0", "n1"}
     assert [line["time"] for line in lines] == sorted(line["time"] for line in lines)
     tail = testbed.launcher("logs", "chat", "--tail", "2", "--node", "n1").stdout
-    assert tail.splitlines() == [line for line in text.splitlines() if line[:2] == "n1"][-2:]
+    (worker,) = testbed[1].containers()
+    stored = testbed[1].docker("logs", "--timestamps", "--tail", "2", worker["Id"]).output
+    last_two = [line.partition(" ")[2] for line in sorted(stored.splitlines())]
+    assert tail.splitlines() == [f"n1 rank 1 | {line}" for line in last_two]
     since = testbed.launcher("logs", "chat", "--since", lines[-1]["time"]).stdout
     assert since.splitlines() == text.splitlines()[-1:]
 
@@ -34,6 +38,62 @@ def test_logs_are_merged_by_time_and_safe_to_show(testbed):
     piped = testbed.operator.run("launcher logs chat --follow | head -n 1", timeout=30)
     assert (piped.stdout, piped.stderr) == (text.splitlines(keepends=True)[0], "")
     wait_until_no_process(testbed, "docker logs")
+
+
+def test_logs_sort_out_what_docker_stored_from_two_streams(testbed):
+    testbed.write_recipe("chat", **TWO_NODES)
+    serve(testbed, "chat")
+    stored = {
+        "n0": [(4, "stdout", "d\n"), (1, "stderr", "a\n"), (6, "stdout", "f\n")],
+        "n1": [(2, "stderr", "b" * 16384), (3, "stdout", "c\n"), (5, "stdout", "e\n")],
+    }
+    for node in testbed.nodes[:2]:
+        (container,) = node.containers()
+        node.docker("kill", container["Id"])
+        node.docker("wait", container["Id"])
+        with node.path(container["LogPath"]).open("a") as log:
+            for tenths, stream, text in stored[node.name]:
+                entry = {"log": text, "stream": stream, "time": f"2100-01-01T00:00:00.{tenths}Z"}
+                print(json.dumps(entry), file=log)
+
+    shown = testbed.launcher("logs", "chat", "--since", "2100-01-01", "--json", check=True).stdout
+    texts = [json.loads(line)["text"] for line in shown.splitlines()]
+    assert texts == ["a", "b" * 16384, "c", "d", "e", "f"]
+
+
+def test_follow_neither_skips_nor_repeats_a_line_of_two_busy_streams(testbed):
+    testbed.write_recipe("chat")
+    serve(testbed, "chat")
+    (container,) = testbed[0].containers()
+    count_until_told = """
+import itertools, os, time
+streams = [os.open(f"/proc/1/fd/{number}", os.O_WRONLY) for number in (1, 2)]
+for number in itertools.takewhile(lambda _: not os.path.exists("/tmp/enough"), itertools.count()):
+    os.write(streams[number % 2], b"count %d\\n" % number)
+    time.sleep(0.002 * (number % 10 == 9))
+for stream in streams:
+    os.write(stream, b"counted %d\\n" % (number + 1))
+"""
+    testbed[0].docker("exec", "--detach", container["Id"], "python3", "-c", count_until_told)
+    wait_for(lambda: "count 100" in testbed[0].logs(container))
+
+    # The limit turns a lost last line into a failure, where it would be a hang.
+    follower = testbed.operator.start(["timeout", "120", "launcher", "logs", "chat", "--follow"])
+    counts, totals, following = [], [], False
+    for line in follower.stdout:
+        if "| count " in line:
+            counts.append(int(line.split()[-1]))
+            if not following and len(counts) % 500 == 0:
+                following = any("--follow --since" in each for each in testbed[0].processes())
+                if following:
+                    testbed[0].docker("exec", container["Id"], "touch", "/tmp/enough")
+        elif "| counted " in line:
+            totals.append(int(line.split()[-1]))
+            if len(totals) == 2:
+                break
+    follower.terminate()
+    assert len(totals) == 2
+    assert sorted(counts) == list(range(totals[0]))
 
 
 def test_exec_folds_equal_output_and_exits_with_the_worst_code(testbed):

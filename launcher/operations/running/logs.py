@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import heapq
 from collections.abc import AsyncGenerator, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from launcher.errors import ClusterFailure
-from launcher.node import docker, docker_errors, epitaph
+from launcher.node import docker, docker_errors, epitaph, log
 from launcher.node.record import Record
 from launcher.operations.cluster.census import locate
 from launcher.operations.cluster.containers import Handle
@@ -38,7 +38,7 @@ class _Source:
     handle: Handle
     superseded: bool
     running: bool
-    read_until: str = ""
+    bookmark: log.Bookmark = field(default_factory=log.Bookmark)
 
 
 async def logs(
@@ -61,21 +61,19 @@ async def logs(
     problems = [found for node, found in census.problems.items() if node in wanted & members]
     redact = redactor_for(deployment.containers)
 
-    async def read(source: _Source, query: LogQuery) -> AsyncGenerator[LogLine, None]:
-        handle, seen = source.handle, source.read_until
-        tail, since = (None, seen) if seen else (query.tail, query.since)
-        command = docker.logs(handle.name, follow=query.follow, tail=tail, since=since)
+    async def read(source: _Source, *, follow: bool) -> AsyncGenerator[log.Entry, None]:
+        handle, resumed = source.handle, source.bookmark.resume()
+        tail, since = (None, resumed) if resumed else (query.tail, query.since)
+        command = docker.logs(handle.name, follow=follow, tail=tail, since=since)
         try:
             async with context.fleet.stream(handle.node, command) as stream:
                 remark = ""
                 async for line in stream.lines():
-                    stamp, text = docker.read_log_line(line)
-                    if not stamp:
-                        remark = text
-                    elif not (seen and stamp <= seen):
-                        source.read_until = max(stamp, source.read_until)
-                        text = redact(epitaph.in_words(text))
-                        yield LogLine(stamp, handle.record, source.superseded, text)
+                    for entry in log.entries_in(line):
+                        if not entry.time:
+                            remark = entry.text
+                        elif source.bookmark.advance(entry):
+                            yield entry
                 if not (await stream.wait()).ok:
                     problems.append(
                         docker_errors.explain(handle.node.name, "read a log", [redact(remark)])
@@ -83,14 +81,27 @@ async def logs(
         except ClusterFailure as failure:
             problems.extend(failure.findings)
 
-    async def follow(source: _Source) -> None:
-        async with contextlib.aclosing(read(source, query)) as lines:
-            async for line in lines:
-                show(line)
+    def line_of(source: _Source, entry: log.Entry) -> LogLine:
+        text = redact(epitaph.in_words(entry.text))
+        return LogLine(entry.time, source.handle.record, source.superseded, text)
 
-    await _merge([read(source, replace(query, follow=False)) for source in sources], show)
+    async def history(source: _Source) -> AsyncGenerator[LogLine, None]:
+        sorter = log.Sorter()
+        async with contextlib.aclosing(read(source, follow=False)) as entries:
+            async for entry in entries:
+                for released in sorter.add(entry):
+                    yield line_of(source, released)
+        for released in sorter.release_all():
+            yield line_of(source, released)
+
+    async def follow(source: _Source) -> None:
+        async with contextlib.aclosing(read(source, follow=True)) as entries:
+            async for entry in entries:
+                show(line_of(source, entry))
+
+    await _merge([history(source) for source in sources], show)
     if query.follow:
-        # What is written from now on arrives in order by itself.
+        # From now on a line is shown as it arrives: sorting would mean holding it back.
         async with in_background(*(follow(s) for s in sources if s.running)) as followers:
             await asyncio.gather(*followers)
     if problems:
@@ -101,9 +112,9 @@ async def _merge(
     logs: Sequence[AsyncGenerator[LogLine, None]], show: Callable[[LogLine], None]
 ) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        for log in logs:
-            stack.push_async_callback(log.aclose)
-        async with in_background(*(_next(log) for log in logs)) as firsts:
+        for lines in logs:
+            stack.push_async_callback(lines.aclose)
+        async with in_background(*(_next(lines) for lines in logs)) as firsts:
             heads = await asyncio.gather(*firsts)
         heap = [(line.time, index, line) for index, line in enumerate(heads) if line]
         heapq.heapify(heap)
@@ -114,5 +125,5 @@ async def _merge(
                 heapq.heappush(heap, (following.time, index, following))
 
 
-async def _next(log: AsyncGenerator[LogLine, None]) -> LogLine | None:
-    return await anext(log, None)
+async def _next(lines: AsyncGenerator[LogLine, None]) -> LogLine | None:
+    return await anext(lines, None)

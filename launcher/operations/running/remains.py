@@ -8,7 +8,7 @@ from pathlib import Path
 
 from launcher.config.cluster import Node
 from launcher.errors import warning
-from launcher.node import docker
+from launcher.node import docker, log
 from launcher.node.command import Reply
 from launcher.node.record import FoundContainer
 from launcher.operations.context import Context
@@ -35,7 +35,8 @@ async def save_logs(
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         for path, reply in zip(paths, replies, strict=True):
             with open(path, "w", encoding="utf-8", opener=_privately) as file:
-                file.write(redact(reply.text))
+                for entry in log.entries_of(reply.stdout):
+                    print(entry.time, redact(entry.text), file=file)
     except OSError as problem:
         # No reason to stay down: a container keeps its log across restarts.
         message = f"the logs cannot be saved here: {problem}"

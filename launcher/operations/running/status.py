@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from launcher.addresses import is_wildcard
 from launcher.config.cluster import Node
 from launcher.errors import ClusterFailure, Finding
-from launcher.node import api, docker, docker_errors, epitaph
+from launcher.node import api, docker, docker_errors, epitaph, log
 from launcher.node.record import FoundContainer, Record
 from launcher.operations.cluster.census import Census, absent, problems_of, search
 from launcher.operations.context import Context
@@ -153,8 +153,10 @@ async def _post_mortem(context: Context, launch: Launch, nodes: Mapping[str, Nod
     async def witness(found: FoundContainer) -> Witness:
         command = replace(docker.logs(found.name, tail=_LINES_READ), timeout=20)
         reply = await context.fleet.run(nodes[found.record.node], command)
-        stamped = map(docker.read_log_line, reply.stdout.split(b"\n"))
-        lines = [redact(text) for stamp, text in stamped if stamp[:19] >= found.started_at[:19]]
+        entries = log.entries_of(reply.stdout)
+        lines = [
+            redact(entry.text) for entry in entries if entry.time[:19] >= found.started_at[:19]
+        ]
         exit_code = None if found.running else found.exit_code
         return Witness(found.record, lines, exit_code, found.out_of_memory)
 

@@ -11,7 +11,7 @@ from typing import NoReturn, TypeVar
 from launcher.engines.phases import PHASES, news_in, phase_of
 from launcher.engines.signatures import NCCL_FELL_BACK_TO_TCP
 from launcher.errors import ClusterFailure, NodeUnreachable, error, errors_in, warning
-from launcher.node import api, docker
+from launcher.node import api, docker, log
 from launcher.node.record import FoundContainer
 from launcher.operations.cluster.census import list_containers
 from launcher.operations.cluster.containers import Handle
@@ -47,7 +47,7 @@ class _Rank:
     lines: deque[str] = field(default_factory=lambda: deque(maxlen=_LINES_KEPT))
     news: set[int] = field(default_factory=set)  # the hash of each line that counted as progress
     phase: str = PHASES[0]
-    read_until: str = ""
+    bookmark: log.Bookmark = field(default_factory=log.Bookmark)
     died_at: float | None = None
     remains: FoundContainer | None = None
 
@@ -133,14 +133,13 @@ class _GroupWatch:
         """Returns when the container has exited, which ends its log."""
         handle = rank.handle
         while True:
-            seen = rank.read_until
-            command = docker.logs(handle.name, follow=True, since=seen or handle.since)
+            since = rank.bookmark.resume() or handle.since
+            command = docker.logs(handle.name, follow=True, since=since)
             async with self.context.fleet.stream(handle.node, command) as stream:
                 async for line in stream.lines():
-                    stamp, text = docker.read_log_line(line)
-                    if stamp and not (seen and stamp <= seen):
-                        rank.read_until = stamp
-                        self._read(rank, self.vigil.redact(text))
+                    for entry in log.entries_in(line):
+                        if entry.time and rank.bookmark.advance(entry):
+                            self._read(rank, self.vigil.redact(entry.text))
             rank.died_at = rank.died_at or time.monotonic()
             found = await list_containers(self.context, handle.node, handle.record.deployment)
             container = next((c for c in found if c.name == handle.name), None)
