@@ -29,6 +29,7 @@ def codes_in_the_source():
 def test_every_finding_has_one_row_with_its_cause_and_fix():
     page = (ROOT / "docs/findings.md").read_text()
     cells = re.findall(r"^\| (`.*?`) \| \S.* \| \S.* \|$", page, re.MULTILINE)
+    assert cells == re.findall(r"^\| (`.*?`) \|", page, re.MULTILINE), "a row has an empty cell"
     listed = re.findall("`(.*?)`", " ".join(cells))
     assert sorted(listed) == sorted(codes_in_the_source())
 

@@ -303,3 +303,12 @@ def test_the_command_runs_nothing_and_overwrites_nothing(tmp_path):
     assert "bad-name" in escaping.stderr
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / first["path"]]
     assert (tmp_path / first["path"]).read_text() == written
+
+
+def test_a_recipe_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "recipes").write_text("no folder")
+    argv, env = [LAUNCHER, "import", "-", "--json"], {"HOME": str(tmp_path)}
+    done = subprocess.run(argv, input=b"vllm serve a/b", cwd=tmp_path, env=env, capture_output=True)
+    (finding,) = json.loads(done.stdout)["findings"]
+    assert (done.returncode, finding["code"]) == (2, "file-unwritable")
+    assert "recipes/b/recipe.toml" in finding["message"]

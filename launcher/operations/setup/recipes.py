@@ -50,7 +50,7 @@ def save_recipe(name: str, text: str) -> Path:
             finding = error("recipe-exists", f"{problem.filename} exists", "give another --name")
         else:
             message = f"cannot write {path}: {(problem.strerror or 'unknown cause').lower()}"
-            finding = error("unwritable-file", message, "run it in a folder that you may write to")
+            finding = error("file-unwritable", message, "run it in a folder that you may write to")
         raise BadInput(finding) from None
     return path
 
