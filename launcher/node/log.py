@@ -5,15 +5,15 @@ So a log's times run backwards now and then, and a time alone is no place in it.
 """
 
 import bisect
+import contextlib
 import re
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import NamedTuple
 
-_STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z) ")
+_STAMP = re.compile(rb"([12]\d{3}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{9}Z) ")
 _PART_BYTES = 16 * 1024  # Docker stores a longer line in parts, each with the line's stamp
 _LATEST = timedelta(seconds=1)  # a line further behind means that the clock was set back
 _HELD_BYTES = 256 * 1024
@@ -22,7 +22,12 @@ _BYTES_PER_ENTRY = 200  # besides its text
 
 class Entry(NamedTuple):
     time: str  # sorts as text; empty if the line is Docker's own, not the container's
-    text: str  # what a terminal would be left showing
+    written: str
+
+    @property
+    def text(self) -> str:
+        """What a terminal would be left showing."""
+        return self.written.rstrip("\r").rpartition("\r")[2]
 
 
 def entries_in(line: bytes) -> Iterator[Entry]:
@@ -32,11 +37,10 @@ def entries_in(line: bytes) -> Iterator[Entry]:
         yield Entry("", line.decode(errors="replace"))
     parts = []
     while stamp:
-        following = _STAMP.search(line, stamp.end() + _PART_BYTES)
+        following = _next_stamp(line, stamp.end() + _PART_BYTES)
         parts.append(line[stamp.end() : following.start() if following else None])
         if not following or following[1] != stamp[1]:
-            text = b"".join(parts).decode(errors="replace")
-            yield Entry(stamp[1].decode(), text.rstrip("\r").rpartition("\r")[2])
+            yield Entry(stamp[1].decode(), b"".join(parts).decode(errors="replace"))
             parts.clear()
         stamp = following
 
@@ -45,28 +49,32 @@ def entries_of(log: bytes) -> list[Entry]:
     return [entry for line in log.split(b"\n") if line for entry in entries_in(line)]
 
 
-@dataclass
 class Bookmark:
-    """How far a log has been read, so that the next reading neither skips nor repeats."""
+    """How far a log has been read, so that the next reading can go on from there."""
 
-    _last: Entry | None = None
-    _newest: str = ""
-    _rereading: bool = False
+    def __init__(self) -> None:
+        self._last: Entry | None = None
+        self._newest = ""
+        # Those two as they were when this reading began, until it has caught up.
+        self._left_at: tuple[Entry, str] | None = None
 
     def resume(self) -> str:
         """Begins a reading. Returns its `--since`, which is empty if nothing has been read."""
         if not self._last:
             return ""
-        self._rereading = True
-        return (_moment(self._last) - _LATEST).isoformat() + "Z"
+        self._left_at = self._last, self._newest
+        return (_moment(self._last.time) - _LATEST).isoformat() + "Z"
 
     def advance(self, entry: Entry) -> bool:
-        """Whether the entry is new."""
-        # The newest time decides as well, since Docker may have rotated the last entry away.
-        if self._rereading and entry.time <= self._newest:
-            self._rereading = entry != self._last
-            return False
-        self._last, self._newest, self._rereading = entry, max(entry.time, self._newest), False
+        """Whether the entry is new. A line that has grown since is."""
+        if self._left_at:
+            last, newest = self._left_at
+            if entry.time == last.time and entry.written.startswith(last.written):
+                self._left_at = None
+            # A newer one passes even before that, as Docker may have rotated `last` away.
+            if entry == last or (self._left_at and entry.time <= newest):
+                return False
+        self._last, self._newest = entry, max(entry.time, self._newest)
         return True
 
 
@@ -82,15 +90,15 @@ class Sorter:
         held, released = self._held, []
         if not held or entry.time >= held[-1].time:
             held.append(entry)
-        elif _moment(held[-1]) - _moment(entry) <= _LATEST:
+        elif _moment(held[-1].time) - _moment(entry.time) <= _LATEST:
             bisect.insort(held, entry, key=attrgetter("time"))
         else:
             released = self.release_all()
             held.append(entry)
-        self._size += len(entry.text) + _BYTES_PER_ENTRY
+        self._size += len(entry.written) + _BYTES_PER_ENTRY
         while self._size > _HELD_BYTES:
             released.append(held.popleft())
-            self._size -= len(released[-1].text) + _BYTES_PER_ENTRY
+            self._size -= len(released[-1].written) + _BYTES_PER_ENTRY
         return released
 
     def release_all(self) -> list[Entry]:
@@ -99,5 +107,14 @@ class Sorter:
         return released
 
 
-def _moment(entry: Entry) -> datetime:
-    return datetime.fromisoformat(entry.time[:26])  # Python stops at microseconds
+def _next_stamp(line: bytes, start: int) -> re.Match[bytes] | None:
+    """Bytes that are not UTF-8 make a part longer, so this may search the container's own text."""
+    for stamp in _STAMP.finditer(line, start):
+        with contextlib.suppress(ValueError):
+            _moment(stamp[1].decode())
+            return stamp
+    return None
+
+
+def _moment(time: str) -> datetime:
+    return datetime.fromisoformat(time[:26])  # Python stops at microseconds

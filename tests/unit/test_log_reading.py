@@ -34,7 +34,9 @@ logs = st.lists(st.integers(0, 20), min_size=1, max_size=40).map(
 
 def test_a_line_is_what_a_terminal_would_show():
     log = f"{at(1)} 10%\r100%\r\n{at(2)} \nError: No such container: x\n".encode()
-    assert entries_of(log) == [(at(1), "100%"), (at(2), ""), ("", "Error: No such container: x")]
+    shown = [(entry.time, entry.text) for entry in entries_of(log)]
+    assert shown == [(at(1), "100%"), (at(2), ""), ("", "Error: No such container: x")]
+    assert entries_of(log)[0].written == "10%\r100%\r"
 
 
 def test_the_parts_of_a_long_line_are_joined():
@@ -51,6 +53,11 @@ def test_a_time_in_the_containers_own_text_stays():
     text = f"{at(2)} {'a' * (PART - 31)}", f"b {at(3)} c"
     log = f"{at(1)} {text[0]}{at(1)} {text[1]}\n".encode()
     assert entries_of(log) == [(at(1), "".join(text))]
+
+
+def test_what_only_looks_like_a_time_stays():
+    text = "\ufffd" * 5500 + " 2026-02-31T00:00:00.000000000Z x"
+    assert entries_of(f"{at(1)} {text}\n".encode()) == [(at(1), text)]
 
 
 @settings(derandomize=True, max_examples=100)
@@ -79,6 +86,24 @@ def test_readings_of_a_growing_log_give_each_line_once(stored, lengths):
     bookmark = Bookmark()
     readings = [read_on(bookmark, stored[:length]) for length in [*sorted(lengths), None]]
     assert [entry for reading in readings for entry in reading] == stored
+
+
+@settings(derandomize=True, max_examples=100)
+@given(logs, st.integers(0, 40), st.integers(1, 3))
+def test_a_reading_goes_on_from_a_tail(stored, start, length):
+    start, bookmark = start % len(stored), Bookmark()
+    shown = read_on(bookmark, stored[start : start + length]) + read_on(bookmark, stored)
+    assert [entry for entry in shown if entry not in stored[:start]] == stored[start:]
+    assert all(entry.time > stored[start].time for entry in shown if entry in stored[:start])
+
+
+def test_a_line_that_was_unfinished_comes_again_whole():
+    begun, whole, bookmark = (
+        Entry(at(3000), "a" * PART),
+        Entry(at(3000), "a" * PART + "b"),
+        Bookmark(),
+    )
+    assert read_on(bookmark, [begun]) + read_on(bookmark, [whole]) == [begun, whole]
 
 
 def test_a_reading_goes_on_after_the_clock_was_set_back():

@@ -36,7 +36,7 @@ async def save_logs(
         for path, reply in zip(paths, replies, strict=True):
             with open(path, "w", encoding="utf-8", opener=_privately) as file:
                 for entry in log.entries_of(reply.stdout):
-                    print(entry.time, redact(entry.text), file=file)
+                    print(entry.time, redact(entry.written), file=file)
     except OSError as problem:
         # No reason to stay down: a container keeps its log across restarts.
         message = f"the logs cannot be saved here: {problem}"
