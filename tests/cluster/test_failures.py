@@ -22,6 +22,12 @@ from tests.testbed import wait_for
 
 PROMPTLY = 20
 SLOW_LOAD = {"STANDIN_LOAD_SECONDS": "600"}
+LOSING_LAST_LINES = """\
+case "$*" in "logs "*--follow*) /usr/bin/docker "$@" 2>&1 | head -n -3; exit ;; esac
+exec /usr/bin/docker "$@"
+"""
+# Its caller has the lock for two seconds before it can write its name.
+DAWDLING_FLOCK = '/usr/bin/flock "$@" || exit; [ "$1" != -n ] || sleep 2'
 
 
 @pytest.mark.parametrize(
@@ -33,7 +39,7 @@ SLOW_LOAD = {"STANDIN_LOAD_SECONDS": "600"}
 )
 def test_the_first_rank_to_die_is_blamed(testbed, engine, death, code, quoted):
     env = {f"STANDIN_{name}_2": value for name, value in {"DIE_AFTER": "0.5", **death}.items()}
-    env |= {"STANDIN_FOLLOW_ON_SECONDS": "0", **SLOW_LOAD}
+    env["STANDIN_FOLLOW_ON_SECONDS"] = "0"  # the head dies too, at once
     testbed.write_recipe("chat", engine=engine, required_nodes=3, env=env)
     result = testbed.launcher("serve", "chat", "--json")
     finding = error_of(result)
@@ -46,6 +52,13 @@ def test_the_first_rank_to_die_is_blamed(testbed, engine, death, code, quoted):
     assert f"n2 rank 2 | {finding['evidence'][0]}" in testbed.launcher("logs", "chat").stdout
     failed = state_of(testbed, "chat")
     assert (failed["state"], failed["reason"]) == ("failed", code)
+
+
+def test_the_cause_is_found_when_a_followed_log_ends_early(testbed):
+    testbed.write_recipe("chat", env={"STANDIN_DIE_AFTER": "0"})
+    with testbed[0].shim("docker", LOSING_LAST_LINES):
+        finding = error_of(testbed.launcher("serve", "chat", "--json"))
+    assert finding["code"] == "gpu-out-of-memory"
 
 
 def test_silence_is_reported_but_slow_progress_is_not_killed(testbed):
@@ -70,8 +83,6 @@ def test_silence_is_reported_but_slow_progress_is_not_killed(testbed):
 
 
 def test_dead_wedged_and_unreachable_are_three_answers(testbed):
-    with_short_timeout = testbed.operator.home / ".ssh/config"
-    with_short_timeout.write_text("ConnectTimeout 2\n" + with_short_timeout.read_text())
     testbed.write_recipe("chat", **TWO_NODES)
     url = serve(testbed, "chat")["url"]
 
@@ -87,6 +98,8 @@ def test_dead_wedged_and_unreachable_are_three_answers(testbed):
     assert error_of(testbed.launcher("chat", "chat", "Hi", "--json"))["node"] == "n1"
 
     assert serve(testbed, "chat")["url"] == url
+    with_short_timeout = testbed.operator.home / ".ssh/config"
+    with_short_timeout.write_text("ConnectTimeout 3\n" + with_short_timeout.read_text())
     testbed[1].cut()
     lost = state_of(testbed, "chat")
     assert lost["state"] == "unknown"
@@ -200,7 +213,8 @@ def test_a_start_that_nobody_waits_for_is_taken_over(testbed):
 
 
 def test_a_killed_replacement_that_fails_still_brings_the_old_one_back(testbed):
-    testbed.write_recipe("chat", **TWO_NODES)
+    # The old one is silent for longer than the --timeout that is meant for the new one.
+    testbed.write_recipe("chat", **TWO_NODES, env={"STANDIN_TOKEN_SECONDS": "4"})
     url = serve(testbed, "chat")["url"]
     original = ids(testbed)
     doomed = ("serve", "chat", "--set", "env.STANDIN_SILENT_1=loading")
@@ -231,8 +245,9 @@ def test_stop_does_not_vouch_for_what_a_serve_is_about_to_start(testbed):
 
 def test_a_second_operator_is_told_who_holds_the_deployment(testbed):
     testbed.write_recipe("chat", **TWO_NODES, env=SLOW_LOAD)
-    racers = [testbed.start_launcher("serve", "chat") for _ in range(2)]
-    loser = wait_for(lambda: next((racer for racer in racers if racer.poll() is not None), None))
+    with testbed[0].shim("flock", DAWDLING_FLOCK):
+        racers = [testbed.start_launcher("serve", "chat") for _ in range(2)]
+        loser = wait_for(lambda: next((each for each in racers if each.poll() is not None), None))
     (winner,) = set(racers) - {loser}
     assert loser.returncode == 1
     assert f"(serve, process {winner.pid})" in loser.stderr.read()

@@ -1,5 +1,6 @@
 """A GPU node as the launcher meets it: sshd, Docker, two networks, and ways to break each."""
 
+import contextlib
 import os
 import shutil
 import stat
@@ -100,6 +101,15 @@ class Node(Machine):
         """Write a file of the SSH user's, relative to their home."""
         write(self.home_dir / path, content, mode)
         self._give_home_to_user()
+
+    @contextlib.contextmanager
+    def shim(self, program, script):
+        """Shell text that runs in the program's place, for the length of the block."""
+        path = write(self.dir / "bin" / program, f"#!/bin/sh\n{script}", 0o755)
+        try:
+            yield
+        finally:
+            path.unlink()
 
     def add_model(self, repository=models.TINY, **options):
         """Put a model in the user's cache (see `models.put`), and return its commit."""

@@ -133,13 +133,7 @@ class _GroupWatch:
         """Returns when the container has exited, which ends its log."""
         handle = rank.handle
         while True:
-            since = rank.bookmark.resume() or handle.since
-            command = docker.logs(handle.name, follow=True, since=since)
-            async with self.context.fleet.stream(handle.node, command) as stream:
-                async for line in stream.lines():
-                    for entry in log.entries_in(line):
-                        if entry.time and rank.bookmark.advance(entry):
-                            self._read(rank, self.vigil.redact(entry.text))
+            await self._read_on(rank, follow=True)
             rank.died_at = rank.died_at or time.monotonic()
             found = await list_containers(self.context, handle.node, handle.record.deployment)
             container = next((c for c in found if c.name == handle.name), None)
@@ -154,9 +148,21 @@ class _GroupWatch:
                 )
             if not container.running:
                 rank.remains = container
+                # Docker may end a followed log before its last lines, which hold the cause.
+                await self._read_on(rank, follow=False)
                 return
             rank.died_at = None
             await asyncio.sleep(0.1)
+
+    async def _read_on(self, rank: _Rank, *, follow: bool) -> None:
+        handle = rank.handle
+        since = rank.bookmark.resume() or handle.since
+        command = docker.logs(handle.name, follow=follow, since=since)
+        async with self.context.fleet.stream(handle.node, command) as stream:
+            async for line in stream.lines():
+                for entry in log.entries_in(line):
+                    if entry.time and rank.bookmark.advance(entry):
+                        self._read(rank, self.vigil.redact(entry.text))
 
     def _read(self, rank: _Rank, line: str) -> None:
         rank.lines.append(line)

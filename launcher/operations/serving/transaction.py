@@ -20,6 +20,8 @@ from launcher.planning.running.deployments import Launch
 from launcher.planning.wording import shell_word
 from launcher.transport.fanout import each
 
+_ROLLBACK_PATIENCE = 900  # seconds, at the least: a short --timeout was meant for the new start
+
 
 @dataclass
 class Transaction:
@@ -178,7 +180,8 @@ class Transaction:
             [replace(handle, since=started_at[handle.name]) for handle in self._handles([launch])]
             for launch in launches
         ]
-        await await_tokens(self.context, groups, self.vigil)
+        vigil = replace(self.vigil, patience=max(self.vigil.patience, _ROLLBACK_PATIENCE))
+        await await_tokens(self.context, groups, vigil)
 
     def _handles(self, launches: Iterable[Launch]) -> list[Handle]:
         return [Handle.found(c, self.nodes) for launch in launches for c in launch.containers]
