@@ -1,6 +1,7 @@
 """What makes the launcher quick, counted instead of timed."""
 
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
@@ -8,7 +9,6 @@ import pytest
 from tests.testbed.cache import write
 
 COUNTING_DOCKER = """\
-#!/bin/sh
 case $1 in container | image) echo "$1 $2" ;; *) echo "$1" ;; esac >>/tmp/docker-calls
 exec /usr/bin/docker "$@"
 """
@@ -40,10 +40,10 @@ def costs(testbed):
         connections, sessions = log.count("Connection from"), log.count("Starting session")
         return Cost(connections, sessions, Counter(calls.splitlines()))
 
-    shims = [write(node.dir / "bin/docker", COUNTING_DOCKER, 0o755) for node in testbed.nodes]
-    yield run
-    for shim in shims:
-        shim.unlink()
+    with ExitStack() as shims:
+        for node in testbed.nodes:
+            shims.enter_context(node.shim("docker", COUNTING_DOCKER))
+        yield run
 
 
 def cost(sessions, *docker):
@@ -51,17 +51,11 @@ def cost(sessions, *docker):
 
 
 def test_each_node_gets_one_connection_and_a_fixed_number_of_commands(testbed, costs):
-    testbed.write_recipe("chat", tensor_parallel_size=8, env={"STANDIN_LOAD_SECONDS": "1"})
+    testbed.write_recipe("chat", tensor_parallel_size=8, env={"STANDIN_LOAD_SECONDS": "6"})
 
-    start = costs("serve", "chat")
-    # A start that takes long also has its network checked, once, from inside the containers.
-    network_checks = start[1].docker["exec"]
-    assert network_checks <= 1
-    for spent in start:
-        spent.sessions -= network_checks
-        spent.docker -= Counter(exec=network_checks)
-    calls = ("ps", "image inspect", "ps", "run", "logs")  # lock, probe, start and log
-    assert start == [cost(5, *calls, "exec"), *[cost(4, *calls)] * 3]
+    # Lock, probe, start and log. A start this long has its network checked too, with an exec.
+    calls = ("ps", "image inspect", "ps", "run", "logs", "exec")
+    assert costs("serve", "chat") == [cost(6, *calls, "exec"), *[cost(5, *calls)] * 3]
 
     calls = ("ps", "container inspect", "image inspect")  # lock and probe
     assert costs("serve", "chat") == [cost(3, *calls, "exec"), *[cost(2, *calls)] * 3]

@@ -32,10 +32,8 @@ def testbed(nodes_with_routers):
 def serve(testbed, *options, code=0):
     result = testbed.launcher("serve", "chat", "--json", *options, env={"CHAT_KEY": KEY})
     assert result.code == code, result.stderr
-    assert not {f["code"] for f in result.json["findings"]} & {
-        "drain-incomplete",
-        "replica-unrouted",
-    }
+    routing = ("drain-incomplete", "replica-unrouted")
+    assert [f["message"] for f in result.json["findings"] if f["code"] in routing] == []
     return result.json
 
 

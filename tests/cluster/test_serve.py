@@ -9,11 +9,13 @@ from tests.cluster.looking import TWO_NODES, answers, argv_of, env_of, error_of,
 from tests.testbed import Hca, NodeSpec, images, wait_for
 
 AWKWARD = ["it's", '"a b"', "$HOME `id`", "{{x}}", "one\ntwo\n", "0", "-1", "", "é\\n*", "END"]
+# No real engine is ready before its workers' logs have begun to arrive.
+SOME_LOADING = {"STANDIN_LOAD_SECONDS": "3"}
 
 
 def test_two_nodes_serve_over_the_fabric_that_they_discover(testbed):
     testbed.write_cluster(ib_ip=False)
-    testbed.write_recipe("chat", **TWO_NODES, args=["--awkward", *AWKWARD])
+    testbed.write_recipe("chat", **TWO_NODES, args=["--awkward", *AWKWARD], env=SOME_LOADING)
     result = testbed.launcher("serve", "chat", check=True)
 
     url = f"http://{testbed[0].ip}:8000/v1"
@@ -210,7 +212,7 @@ def test_rdma_devices_reach_the_container_and_a_fallback_to_tcp_is_told(testbed)
     for node in testbed.nodes[:2]:
         node.set_hcas([Hca("mlx5_1"), Hca("mlx5_10", active=False, netdev="")])
     nccl_says = "NCCL INFO NET/IB : No device found.\\nNCCL INFO Using network Socket"
-    testbed.write_recipe("chat", **TWO_NODES, env={"STANDIN_PRINT_1": nccl_says})
+    testbed.write_recipe("chat", **TWO_NODES, env={"STANDIN_PRINT_1": nccl_says, **SOME_LOADING})
     findings = {finding["code"]: finding for finding in serve(testbed, "chat")["findings"]}
     assert findings["nccl-over-tcp"]["node"] == "n1"
     assert "libibverbs" in findings["nccl-over-tcp"]["fix"]

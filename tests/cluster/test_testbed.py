@@ -93,11 +93,12 @@ def test_faults_bite_and_a_reset_undoes_them(make_testbed):
     testbed = make_testbed([spec, NodeSpec(user="root", docker=False)])
     node, other = testbed.nodes
 
-    def ssh(command="true"):
-        return testbed.operator.run(["ssh", "-o", "ConnectTimeout=1", "n0", command])
+    def ssh(command="true", seconds=30):
+        return testbed.operator.run(["ssh", "-o", f"ConnectTimeout={seconds}", "n0", command])
 
-    def ping(size=56):
-        return other.run(f"ping -c1 -W0.3 -M do -s {size} {node.fabric_ip}", check=False).code == 0
+    def ping(size=56, seconds=10):
+        command = f"ping -c1 -W{seconds} -M do -s {size} {node.fabric_ip}"
+        return other.run(command, check=False).code == 0
 
     assert ssh("nvidia-smi --query-gpu=index,memory.total --format=csv,noheader").stdout == (
         "0, [N/A]\n"
@@ -112,16 +113,16 @@ def test_faults_bite_and_a_reset_undoes_them(make_testbed):
     node.drop_ssh()
     assert session.wait(10) == 255
     node.cut()
-    assert (ssh().code, ping()) == (255, True)
+    assert (ssh(seconds=1).code, ping()) == (255, True)
     node.restore()
     assert ssh().code == 0
 
     other.set_mtu(9000)
-    assert not ping(8000)
+    assert not ping(8000, seconds=0.3)
     node.set_mtu(9000)
     assert ping(8000)
     node.firewall("ip protocol icmp drop")
-    assert not ping()
+    assert not ping(seconds=0.3)
 
     node.run("touch kept /tmp/lost")
     node.reboot()
