@@ -1,6 +1,7 @@
 """Replicas, prefill/decode, TLS and keys: the real routers before stand-in engines."""
 
 import json
+from importlib.resources import files
 
 import pytest
 
@@ -112,6 +113,32 @@ def test_replicas_serve_through_a_kill_a_change_a_rollback_and_a_resize(testbed)
     assert [grown[name] == changed.get(name) for name in sorted(grown)] == [1, 1, 0, 0]
     assert serve(testbed, "--set=replicas=1")["url"] == served["url"]
     assert list(running(testbed)) == ["engine0"]
+
+
+def test_steering_a_router_survives_another_command_being_quicker(testbed):
+    testbed.write_recipe("chat", **ROUTED, replicas=2)
+    workers = serve(testbed)["url"].replace("/v1", "/workers")
+    node, router = running(testbed)["router0"]
+    replica = f"http://{node.fabric_ip}:8100"
+    # The rival acts between our look at the router's list and our order.
+    with_a_rival = f"""
+import sys
+ours, rival = {{"__name__": "ours"}}, {{"__name__": "rival"}}
+for script in (ours, rival):
+    exec(sys.argv[1], script)
+order = "http://127.0.0.1:8000", [{{"url": "{replica}"}}], 30
+def call(method, *arguments):
+    if method != "GET":
+        rival[sys.argv[2]](*order)
+    return rival["call"](method, *arguments)
+ours["call"] = call
+ours[sys.argv[2]](*order)
+"""
+    script = files("launcher.node.scripts").joinpath("routing.py").read_text()
+    for do, times_listed in (("withdraw", 0), ("enlist", 1)):
+        node.docker("exec", router, "python3", "-c", with_a_rival, script, do)
+        listed = [worker["url"] for worker in json.loads(testbed.http(workers)[1])["workers"]]
+        assert listed.count(replica) == times_listed
 
 
 def test_sglang_replicas_behind_tls_and_a_key(testbed):

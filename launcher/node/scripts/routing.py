@@ -14,7 +14,7 @@ import sys
 import time
 from collections.abc import Callable
 from typing import Any
-from urllib.error import URLError
+from urllib.error import HTTPError, URLError
 from urllib.parse import quote
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
@@ -71,7 +71,9 @@ def withdraw(router: str, workers: list[dict[str, Any]], seconds: float) -> None
     if not listens(router):
         return
     for entry in listed(router, workers):
-        call("DELETE", f"{router}/workers/{quote(entry.get('id') or entry['url'], safe='')}")
+        # Another command may have been quicker. The list is what counts.
+        with contextlib.suppress(HTTPError):
+            call("DELETE", f"{router}/workers/{quote(entry.get('id') or entry['url'], safe='')}")
     wait_until(lambda: not listed(router, workers), 10, "the router still lists it")
 
     def idle() -> bool:
@@ -81,11 +83,20 @@ def withdraw(router: str, workers: list[dict[str, Any]], seconds: float) -> None
     wait_until(idle, seconds, f"requests were still running after {seconds:g} s")
 
 
+def add(router: str, worker: dict[str, Any]) -> None:
+    try:
+        call("POST", f"{router}/workers", {**worker, "api_key": KEY})
+    except HTTPError:
+        # `serve` and `watch` may both bring it, and vllm-router refuses the second.
+        if not listed(router, [worker]):
+            raise
+
+
 def enlist(router: str, workers: list[dict[str, Any]], seconds: float) -> None:
     wait_until(lambda: listens(router), seconds, "the router does not listen")
     for worker in workers:
         if not listed(router, [worker]):
-            call("POST", f"{router}/workers", {**worker, "api_key": KEY})
+            add(router, worker)
 
     def in_use() -> bool:
         healthy = {e["url"].partition("@")[0] for e in listed(router, workers) if e["is_healthy"]}
