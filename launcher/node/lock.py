@@ -12,10 +12,9 @@ HEARTBEAT_SECONDS = 10
 _HOLD = f"""\
 [ -d "$1/turn" ] || mkdir -m 777 "$1" "$1/turn" 2>/dev/null
 read -r machine 2>/dev/null </proc/sys/kernel/hostname
-command -v flock >/dev/null && [ -r "$1" ] && [ -r "$1/turn/." ] ||
-  {{ echo "unsupported $machine"; exit; }}
-exec 9<"$1" 8<"$1/turn/."
-timeout 5 flock 8
+command -v flock >/dev/null && [ -r "$1" ] || {{ echo "unsupported $machine"; exit; }}
+exec 9<"$1"
+[ -r "$1/turn/." ] && exec 8<"$1/turn/." && timeout 5 flock 8
 flock -n 9 || {{ echo "refused $machine $(cat "$1/holder" 2>/dev/null)"; exit; }}
 rm -f "$1/holder"; (umask 022; set -C; printf %s "$2" >"$1/holder") 2>/dev/null
 exec 8<&-
