@@ -37,10 +37,14 @@ DAWDLING_FLOCK = '/usr/bin/flock "$@" || exit; [ "$1" != -n ] || sleep 2'
         ("sglang", {"DIE_CODE": "0", "DIE_MESSAGE": "KeyError: 'odd'"}, "rank-exited", "'odd'"),
     ],
 )
-def test_the_first_rank_to_die_is_blamed(testbed, engine, death, code, quoted):
+@pytest.mark.parametrize(
+    "others",
+    [SLOW_LOAD, {"STANDIN_FOLLOW_ON_SECONDS": "0"}],
+    ids=["the others load on", "the head dies too"],
+)
+def test_the_first_rank_to_die_is_blamed(testbed, others, engine, death, code, quoted):
     env = {f"STANDIN_{name}_2": value for name, value in {"DIE_AFTER": "0.5", **death}.items()}
-    env["STANDIN_FOLLOW_ON_SECONDS"] = "0"  # the head dies too, at once
-    testbed.write_recipe("chat", engine=engine, required_nodes=3, env=env)
+    testbed.write_recipe("chat", engine=engine, required_nodes=3, env=env | others)
     result = testbed.launcher("serve", "chat", "--json")
     finding = error_of(result)
     assert (finding["code"], finding["node"]) == (code, "n2")
